@@ -1,0 +1,1 @@
+"""The domains of the SVERL paper and of the benchmarks, as Gymnasium envs."""

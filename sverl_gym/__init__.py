@@ -1,0 +1,1 @@
+"""Shapley values for explaining reinforcement learning."""

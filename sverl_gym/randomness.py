@@ -1,0 +1,91 @@
+"""Seeds that do not depend on scheduling, common random numbers, and a guard on the global generators."""
+
+from __future__ import annotations
+
+import random
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from sverl_gym.errors import InputError
+
+# The legacy generator is the global one that users' envs and agents draw from, so it is the one to guard.
+_NUMPY_GLOBAL = np.random.mtrand._rand
+
+
+def resolve_seed(seed: int | None) -> int:
+    """The caller's seed, or a fresh one that can be recorded."""
+    if seed is None:
+        return int(np.random.default_rng().integers(2**31))
+    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0:
+        raise InputError(f"seed must be a whole number from 0 up, or None for a fresh one; got {seed!r}.")
+    return int(seed)
+
+
+def derive_seed(seed: int, *labels: int | str) -> int:
+    """A seed for one named part of a job, independent of every other part's."""
+    key = tuple(zlib.crc32(label.encode()) if isinstance(label, str) else int(label) for label in labels)
+    return int(np.random.SeedSequence(seed, spawn_key=key).generate_state(1, np.uint64)[0] >> np.uint64(1))
+
+
+class SharedGenerator(np.random.Generator):
+    """A generator that gives rows of the same stream the same numbers.
+
+    `random` and `standard_normal` share their draws when the first axis of `size` runs over the rows. Two
+    coalitions that are evaluated on one stream then differ by what they observe, not by luck.
+    """
+
+    def __init__(self, bit_generator: np.random.BitGenerator, streams: np.ndarray) -> None:
+        super().__init__(bit_generator)
+        self.streams = streams
+        self._count = int(streams.max(initial=-1)) + 1
+
+    def select(self, rows: np.ndarray) -> SharedGenerator:
+        """The same source of numbers, for some of the rows."""
+        return SharedGenerator(self.bit_generator, self.streams[rows])
+
+    def random(self, size: Any = None, dtype: Any = np.float64) -> Any:  # type: ignore[override]
+        return self._shared(super().random, size, dtype)
+
+    def standard_normal(self, size: Any = None, dtype: Any = np.float64) -> Any:  # type: ignore[override]
+        return self._shared(super().standard_normal, size, dtype)
+
+    def _shared(self, draw: Any, size: Any, dtype: Any) -> Any:
+        shape = tuple(size) if isinstance(size, tuple | list) else (size,)
+        if shape[:1] != (len(self.streams),):
+            return draw(size, dtype)
+        return draw((self._count, *shape[1:]), dtype).take(self.streams, axis=0)
+
+
+def global_state() -> tuple[Any, Any]:
+    """The state of Python's and NumPy's global generators, in a form that compares with `==`."""
+    name, keys, *rest = _NUMPY_GLOBAL.get_state()
+    return random.getstate(), (name, np.asarray(keys).tobytes(), *rest)
+
+
+def set_global_state(state: tuple[Any, Any]) -> None:
+    """Undo `global_state`."""
+    python, (name, keys, *rest) = state
+    random.setstate(python)
+    _NUMPY_GLOBAL.set_state((name, np.frombuffer(keys, np.uint32), *rest))
+
+
+@contextmanager
+def private_globals(seed: int) -> Iterator[None]:
+    """Seed Python's, NumPy's and torch's global generators for a block, and put them back after it."""
+    torch = sys.modules.get("torch")
+    before, torch_before = global_state(), torch and torch.get_rng_state()
+    random.seed(seed)
+    _NUMPY_GLOBAL.seed(seed % 2**32)
+    if torch:
+        torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        set_global_state(before)
+        if torch:
+            torch.set_rng_state(torch_before)
