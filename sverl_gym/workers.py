@@ -1,0 +1,176 @@
+"""Running independent tasks here or in joblib workers, with the same numbers either way."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+import uuid
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import cloudpickle
+from threadpoolctl import ThreadpoolController
+
+from sverl_gym.errors import InputError
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+T = TypeVar("T")
+
+_SECONDS_TO_START_WORKERS = 1.5
+_SECONDS_TO_SHARE_OUT = 0.15
+_PARCELS_KEPT = 12
+
+# Tasks seed the global generators and share a policy, so threads of one process take turns.
+_turn = threading.RLock()
+_received: OrderedDict[str, Any] = OrderedDict()
+
+
+class Parcel:
+    """A value that many tasks share. Each worker receives it once, and keeps it under `token`."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.token = uuid.uuid4().hex
+
+    @cached_property
+    def packed(self) -> bytes:
+        return cloudpickle.dumps(self.value)
+
+
+class Workers:
+    """Spreads tasks over the active joblib backend once that pays. Tasks run on one thread wherever they run."""
+
+    def __init__(self, n_jobs: int | None = None) -> None:
+        if n_jobs is not None and (isinstance(n_jobs, bool) or not isinstance(n_jobs, int) or n_jobs == 0):
+            raise InputError(f"n_jobs must be a number of workers, -1 for all cores, or None; got {n_jobs!r}.")
+        self.n_jobs = -1 if n_jobs is None else n_jobs
+        self._delivered: set[str] = set()
+        self._seconds_alone = 0.0
+        self._started = False
+
+    def map(
+        self,
+        function: Callable[..., T],
+        shared: Sequence[Parcel],
+        tasks: Sequence[Any],
+        *,
+        seconds: float,
+        on_result: Callable[[T], object] | None = None,
+    ) -> list[T]:
+        """`function(*shared values, task)` for each task, in order. `seconds` is a guess at their total time."""
+        results: dict[int, T] = {}
+        for index, result in self._run(function, shared, tasks, seconds):
+            results[index] = result
+            if on_result:
+                on_result(result)
+        return [results[index] for index in range(len(tasks))]
+
+    def _run(
+        self, function: Callable[..., T], shared: Sequence[Parcel], tasks: Sequence[Any], seconds: float
+    ) -> Iterator[tuple[int, T]]:
+        for index, task in enumerate(tasks):
+            left = len(tasks) - index
+            if left > 1 and self._pays(seconds * left / len(tasks)):
+                yield from self._spread(function, shared, dict(list(enumerate(tasks))[index:]))
+                return
+            began = time.perf_counter()
+            with one_thread():
+                result = function(*(parcel.value for parcel in shared), task)
+            took = time.perf_counter() - began
+            self._seconds_alone += took
+            seconds = took * len(tasks)
+            yield index, result
+
+    def _pays(self, seconds: float) -> bool:
+        if self.n_jobs == 1 or seconds < _SECONDS_TO_SHARE_OUT:
+            return False
+        import joblib
+
+        if joblib.effective_n_jobs(self.n_jobs) == 1:
+            return False
+        return self._started or seconds + self._seconds_alone / 2 > _SECONDS_TO_START_WORKERS
+
+    def _spread(
+        self, function: Callable[..., T], shared: Sequence[Parcel], pending: dict[int, Any]
+    ) -> Iterator[tuple[int, T]]:
+        """Send the parcels with one task per worker, and again only when a worker says that it lacks them."""
+        import joblib
+
+        self._started = True
+        n_workers = joblib.effective_n_jobs(self.n_jobs)
+        tokens = [parcel.token for parcel in shared]
+        wanted = set(tokens) - self._delivered
+        self._delivered |= wanted
+        while pending:
+            packed = {parcel.token: parcel.packed for parcel in shared if parcel.token in wanted}
+            calls = [
+                joblib.delayed(_work)(function, tokens, packed if place < n_workers else {}, index, task)
+                for place, (index, task) in enumerate(pending.items())
+            ]
+            wanted = set()
+            for index, lacking, result in _dispatch(calls, self.n_jobs):
+                wanted |= lacking
+                if not lacking:
+                    del pending[index]
+                    yield index, result
+
+
+def _dispatch(calls: list[Any], n_jobs: int) -> Any:
+    import joblib
+
+    backend, _ = joblib.parallel.get_active_backend()
+    return_as = "generator_unordered" if backend.supports_return_generator else "list"
+    return joblib.Parallel(n_jobs, return_as=return_as, batch_size=1, max_nbytes=None)(calls)
+
+
+def _work(
+    function: Callable[..., T], tokens: list[str], packed: dict[str, bytes], index: int, task: Any
+) -> tuple[int, set[str], T | None]:
+    with _turn:
+        for token in tokens:
+            if token not in _received and token in packed:
+                _received[token] = cloudpickle.loads(packed[token])
+            if token in _received:
+                _received.move_to_end(token)
+        while len(_received) > _PARCELS_KEPT:
+            _received.popitem(last=False)
+        if lacking := set(tokens) - set(_received):
+            return index, lacking, None
+        with one_thread():
+            return index, set(), function(*(_received[token] for token in tokens), task)
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Hold BLAS and torch to one thread: sums then round the same way on any machine, and small batches run faster."""
+    torch = sys.modules.get("torch")
+    with _turn:
+        threads = torch and torch.get_num_threads()
+        with _thread_pools(torch is not None, "scipy.linalg" in sys.modules).limit(limits=1):
+            if torch:
+                torch.set_num_threads(1)
+            try:
+                yield
+            finally:
+                if torch:
+                    torch.set_num_threads(threads)
+
+
+@lru_cache
+def _thread_pools(*loaded: bool) -> ThreadpoolController:
+    """Finding the pools takes milliseconds, so it is done again only when a library that brings one has loaded."""
+    return ThreadpoolController()
+
+
+def progress_bar(enabled: bool, total: float | None, label: str) -> tqdm:
+    """A bar that appears only once the work has taken two seconds, and leaves no trace."""
+    from tqdm.auto import tqdm
+
+    shape = "{l_bar}{bar}| {elapsed}<{remaining}"
+    return tqdm(total=total, desc=label, disable=not enabled, delay=2, leave=False, bar_format=shape)
