@@ -1,0 +1,18 @@
+"""Shapley values of any game, with standard errors. Knows nothing of agents or envs."""
+
+from sverl_gym.shapley.estimates import Effects, Estimate, Means
+from sverl_gym.shapley.exact import all_coalitions, exact_values
+from sverl_gym.shapley.games import Game, Outcome, ReplicatedGame, Request, as_replicated
+
+__all__ = [
+    "Effects",
+    "Estimate",
+    "Game",
+    "Means",
+    "Outcome",
+    "ReplicatedGame",
+    "Request",
+    "all_coalitions",
+    "as_replicated",
+    "exact_values",
+]
