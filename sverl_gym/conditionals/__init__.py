@@ -1,0 +1,19 @@
+"""Conditionals: models of `p(s' | s_C)`, the visited states that agree with the observed features."""
+
+from sverl_gym.conditionals.empirical import Empirical
+from sverl_gym.conditionals.fitted import Fitted
+from sverl_gym.conditionals.fitting import check_choice, fit_conditional
+from sverl_gym.conditionals.interface import Conditional, Source, Trainable, Visits
+from sverl_gym.conditionals.marginal import Marginal
+
+__all__ = [
+    "Conditional",
+    "Empirical",
+    "Fitted",
+    "Marginal",
+    "Source",
+    "Trainable",
+    "Visits",
+    "check_choice",
+    "fit_conditional",
+]

@@ -1,0 +1,90 @@
+"""Rows as a fitted model sees them: constants set aside, categories one-hot, and real columns as scores."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from sverl_gym.conditionals.storage import Stored
+from sverl_gym.conditionals.warp import Warp
+from sverl_gym.features.layout import Columns
+
+_MOST_CATEGORIES = 16
+_REPEATS_OF_A_CATEGORY = 10
+
+
+@dataclass(frozen=True)
+class Kinds:
+    """How each column is modelled. A column in neither `real` nor `categorical` (both indices) is constant."""
+
+    columns: Columns
+    real: np.ndarray
+    categorical: np.ndarray
+    whole: np.ndarray
+    """True `(D,)` for columns that hold whole numbers only."""
+
+    @classmethod
+    def find(cls, columns: Columns, rows: np.ndarray) -> Kinds:
+        """Judge by the data as well as the space, since a float Box can hold flags."""
+        counts = 1 + np.count_nonzero(np.diff(np.sort(rows.T, axis=1), axis=1), axis=1)
+        whole = columns.discrete | ((rows == np.rint(rows)).all(axis=0) & (counts > 1))
+        few = (counts <= _MOST_CATEGORIES) & (whole | (counts * _REPEATS_OF_A_CATEGORY <= len(rows)))
+        return cls(columns, np.flatnonzero((counts > 1) & ~few), np.flatnonzero((counts > 1) & few), whole)
+
+
+@dataclass(frozen=True, eq=False)
+class Coding(Stored):
+    """Translates between rows `(m, D)` and a model's `R` scores and `C` categories of up to `L` levels."""
+
+    constants: np.ndarray
+    real: np.ndarray
+    warp: Warp
+    low: np.ndarray
+    high: np.ndarray
+    rounded: np.ndarray
+    categorical: np.ndarray
+    levels: np.ndarray
+    """The values `(C, L)` of each categorical column, padded with NaN."""
+
+    @classmethod
+    def fit(cls, kinds: Kinds, rows: np.ndarray, normal_scores: bool = False) -> Coding:
+        real = kinds.real
+        warp = (Warp.normal if normal_scores and len(real) else Warp.standard)(rows[:, real].astype(float))
+        seen = [np.unique(rows[:, column]) for column in kinds.categorical]
+        levels = np.full((len(seen), max(map(len, seen), default=1)), np.nan)
+        for padded, values in zip(levels, seen, strict=True):
+            padded[: len(values)] = values
+        low, high, rounded = kinds.columns.low[real], kinds.columns.high[real], np.flatnonzero(kinds.whole[real])
+        # Some envs stray outside their own space, and draws should then be free to follow.
+        low, high = np.minimum(low, rows[:, real].min(axis=0)), np.maximum(high, rows[:, real].max(axis=0))
+        return cls(rows[0].copy(), real, warp, low, high, rounded, kinds.categorical, levels)
+
+    def encode(self, rows: np.ndarray, observed: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Scores `(m, R)` and one-hot categories `(m, C, L)`, zero where hidden or of a level never seen."""
+        scores = self.warp.forward(rows[:, self.real]).astype(np.float32)
+        categories = rows[:, self.categorical, None] == self.levels
+        if observed is not None:
+            scores = np.where(observed[:, self.real], scores, np.float32(0))
+            categories &= observed[:, self.categorical, None]
+        return scores, categories.astype(np.float32)
+
+    def fill(self, rows: np.ndarray, observed: np.ndarray, scores: np.ndarray, picks: np.ndarray) -> np.ndarray:
+        """`rows` with hidden entries taken from `scores` `(m, R)` and the levels `picks` `(m, C)`, inside the space."""
+        values = self.warp.backward(scores)
+        if len(self.rounded):
+            values[:, self.rounded] = np.rint(values[:, self.rounded])
+        drawn = np.empty_like(rows)
+        drawn[:] = self.constants
+        drawn[:, self.real] = np.minimum(np.maximum(values, self.low), self.high)
+        if len(self.categorical):
+            drawn[:, self.categorical] = self.levels[np.arange(len(self.levels)), picks]
+        return np.where(observed, rows, drawn)
+
+
+def pick(weights: np.ndarray, luck: np.ndarray) -> np.ndarray:
+    """Indices along the first axis of `weights`, drawn in proportion by inverting their distribution at `luck`."""
+    totals = weights.copy()
+    for index in range(1, len(totals)):  # Far faster than cumsum, which walks along the short axis.
+        totals[index] += totals[index - 1]
+    return (totals[:-1] < (1 - luck).astype(totals.dtype) * totals[-1]).sum(axis=0)

@@ -1,0 +1,76 @@
+"""The outcome of fitting: independent replicates of one conditional, and the evidence for choosing it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from sverl_gym.conditionals.empirical import Empirical
+from sverl_gym.conditionals.interface import Conditional, Visits, thin
+from sverl_gym.conditionals.storage import Stored
+
+_REFERENCE_STATES = 4096
+_COMPARED_COLUMNS = 256
+_INSIDE = 0.99
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted(Stored):
+    """Replicates that differ as a new seed would make them differ, so that their spread gives a standard error."""
+
+    name: str
+    scores: dict[str, float]
+    """The held-out error of each candidate that was tried, as a share of the policy's variance."""
+    reason: str
+    visits: list[Visits]
+    """The states that each replicate was fitted on."""
+    replicates: list[Conditional]
+    cost: float
+    """Rough microseconds per draw."""
+
+    def outside(self, rows: np.ndarray) -> np.ndarray:
+        """For each row, whether it lies outside the states that the conditional was fitted on.
+
+        A counted state is outside if it was never visited. Any other is outside if it is farther from the visited
+        states than 99% of the states of held-out episodes are.
+        """
+        if self.name == "empirical":
+            return self._counted.unmatched(rows, np.ones(rows.shape, bool))
+        return self._support.outside(rows)
+
+    @cached_property
+    def _counted(self) -> Empirical:
+        return Empirical.fit(self.visits[0].rows[:0], Visits.join(self._independent), 0)
+
+    @cached_property
+    def _support(self) -> _Support:
+        columns = np.flatnonzero(np.any([np.ptp(part.rows, axis=0) > 0 for part in self._independent], axis=0))
+        columns = thin(columns, _COMPARED_COLUMNS) if len(columns) else np.arange(1)
+        visits = Visits.join([Visits(part.rows[:, columns], part.episodes) for part in self._independent])
+        return _Support(columns, *(thin(part.rows, _REFERENCE_STATES) for part in visits.split()))
+
+    @property
+    def _independent(self) -> list[Visits]:
+        """The sets of visits, counting logged states once although every replicate has them."""
+        return list({id(part.rows): part for part in self.visits}.values())
+
+
+class _Support:
+    def __init__(self, columns: np.ndarray, reference: np.ndarray, held_out: np.ndarray) -> None:
+        self._columns = columns
+        self._centre, spread = reference.mean(axis=0, dtype=float), reference.std(axis=0, dtype=float)
+        self._scale = np.where(spread > 0, spread, 1)
+        self._reference = (reference - self._centre) / self._scale
+        self._limit = np.quantile(self._distances(held_out), _INSIDE) + 1e-9
+
+    def outside(self, rows: np.ndarray) -> np.ndarray:
+        return self._distances(rows[:, self._columns]) > self._limit
+
+    def _distances(self, rows: np.ndarray) -> np.ndarray:
+        """Squared distances to the nearest reference state."""
+        points, halves = (rows - self._centre) / self._scale, np.square(self._reference).sum(axis=1) / 2
+        parts = np.array_split(points, len(points) // 128 + 1)
+        closeness = np.concatenate([(part @ self._reference.T - halves).max(axis=1) for part in parts])
+        return np.square(points).sum(axis=1) - 2 * closeness

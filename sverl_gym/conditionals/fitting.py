@@ -1,0 +1,138 @@
+"""From a choice of conditional to its fitted replicates: how many states to collect, and in how many sets."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from sverl_gym.conditionals.choice import Candidate, Contest
+from sverl_gym.conditionals.fitted import Fitted
+from sverl_gym.conditionals.interface import Conditional, Source, Trainable, Visits
+from sverl_gym.errors import InputError
+from sverl_gym.randomness import derive_seed
+from sverl_gym.workers import Parcel, Workers, one_thread, progress_bar
+
+NAMES = ("auto", "empirical", "mixture", "neighbours", "vae", "surrogate", "marginal")
+NETWORK_REPLICATES = 6
+
+_REPLICATES = 16
+_FEWEST_REPLICATES = 4
+_FEWEST_STATES_EACH = 250
+_FIRST_STATES_EACH = 2000
+_MOST_MODELLED_STATES_EACH = 8000
+_MOST_STATE_NUMBERS = 2**27
+_RARELY_UNMATCHED = 0.001
+
+
+def check_choice(choice: object) -> None:
+    """Refuse anything but the name of a built-in conditional or an object with `fit` and `sample`."""
+    if not (choice in NAMES if isinstance(choice, str) else isinstance(choice, Trainable)) or isinstance(choice, type):
+        raise InputError(
+            f"conditional must be one of {', '.join(map(repr, NAMES))}, or an object with the methods fit(rows) and "
+            f"sample(rows, observed, rng); got {choice!r}."
+        )
+
+
+def fit_conditional(
+    choice: str | Conditional,
+    source: Source,
+    *,
+    n_states: int | None = None,
+    tolerance: float | None = None,
+    seed: int,
+    workers: Workers,
+    device: str = "cpu",
+    progress: bool = False,
+) -> Fitted:
+    """Collect visited states and fit independent replicates of a conditional on them.
+
+    `n_states` is the total over the replicates. Without it, a first fit shows how much the replicates disagree, and
+    more states are collected if that is too much for `tolerance`. "surrogate" gets the sampler that "auto" would.
+    """
+    check_choice(choice)
+
+    def fit(visits: list[Visits], contest: Contest) -> Fitted:
+        with one_thread():
+            candidate, reason = _choose(choice, contest)
+        visits = _assign(candidate, visits)
+        replicates = fit_replicates(candidate.fit, visits, candidate.fit_seconds, seed, workers, progress)
+        return Fitted(candidate.name, contest.scores, reason, visits, replicates, candidate.cost)
+
+    def convene(visits: list[Visits]) -> Contest:
+        with one_thread():
+            return Contest(source, visits, derive_seed(seed, "choice"), device)
+
+    if source.logged is not None:
+        return fit([source.logged], convene([source.logged]))
+    assert source.collect is not None
+    most = min(source.most_states, _MOST_STATE_NUMBERS // len(source.owner))
+    count = int(np.clip(max(most, n_states or 0) // _FEWEST_STATES_EACH, _FEWEST_REPLICATES, _REPLICATES))
+    most_each = max(most // count, 1)
+    each = math.ceil(n_states / count) if n_states else min(_FIRST_STATES_EACH, most_each)
+    if choice == "vae" and not n_states:
+        each = min(_MOST_MODELLED_STATES_EACH // 2, most_each)
+    visits = source.collect(count, each)
+    contest = convene(visits)
+    if n_states or each == most_each or choice == "vae":
+        return fit(visits, contest)
+    if choice in ("auto", "surrogate", "empirical") and contest.countable and contest.unmatched > _RARELY_UNMATCHED:
+        wanted = min(each * contest.unmatched / _RARELY_UNMATCHED * 2, most_each)
+    else:
+        fitted = fit(visits, contest)
+        wanted = min(each * _shortfall(fitted, contest, tolerance), most_each)
+        if fitted.name != "empirical":
+            wanted = min(wanted, _MOST_MODELLED_STATES_EACH)
+        if wanted < 1.5 * np.mean([len(part) for part in visits]):
+            return fitted
+    visits = source.collect(count, int(wanted))
+    return fit(visits, convene(visits))
+
+
+def fit_replicates(
+    fit: Callable, visits: list[Visits], seconds_each: float, seed: int, workers: Workers, progress: bool
+) -> list:
+    """`fit(visits, seed)` for each set of visits, with a seed of its own."""
+    tasks = [(part, derive_seed(seed, "replicate", place)) for place, part in enumerate(visits)]
+    with progress_bar(progress, len(tasks), "Fitting") as bar:
+        if not seconds_each:  # These models are little more than their states, which a worker would only copy.
+            with one_thread():
+                return [_fit_one(fit, task) for task in tasks]
+        seconds = seconds_each * len(tasks)
+        return workers.map(_fit_one, (Parcel(fit),), tasks, seconds=seconds, on_result=lambda _: bar.update())
+
+
+def regroup(visits: list[Visits]) -> list[Visits]:
+    """The same states in as many sets as networks are trained on. Logged states go to every one."""
+    if all(part.rows is visits[0].rows for part in visits):
+        return visits[:1] * NETWORK_REPLICATES
+    return [Visits.join(visits[place::NETWORK_REPLICATES]) for place in range(min(NETWORK_REPLICATES, len(visits)))]
+
+
+def _fit_one(fit: Callable, task: tuple[Visits, int]) -> object:
+    return fit(*task)
+
+
+def _choose(choice: str | Conditional, contest: Contest) -> tuple[Candidate, str]:
+    if choice in ("auto", "surrogate"):
+        return contest.auto()
+    candidate = contest.custom(choice) if isinstance(choice, Trainable) else getattr(contest, str(choice))()
+    return candidate, "It was asked for."
+
+
+def _assign(candidate: Candidate, visits: list[Visits]) -> list[Visits]:
+    """The states for each replicate. Logged states need several replicates only if the seed changes the fit."""
+    if candidate.name == "vae":
+        return regroup(visits)
+    return visits * _REPLICATES if len(visits) == 1 and candidate.seeded else visits
+
+
+def _shortfall(fitted: Fitted, contest: Contest, tolerance: float | None) -> float:
+    """By what factor to multiply the states, for their error to use up no more than a part of the tolerance."""
+    if fitted.name in ("vae", "neighbours"):
+        return 1.0
+    if not tolerance:
+        return math.inf
+    with one_thread():
+        return (contest.judge.spread(fitted.replicates) / (tolerance / 3)) ** 2

@@ -1,0 +1,103 @@
+"""What a conditional is, and what fitting one needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+
+from sverl_gym.conditionals.storage import Stored
+from sverl_gym.features.layout import Columns
+
+
+class Conditional(Protocol):
+    """Draws from `p(s' | s_C)`: states that the agent visits and that agree with the observed features."""
+
+    def sample(self, rows: np.ndarray, observed: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """A copy of `rows` `(m, D)` with a fresh draw wherever `observed` `(m, D)` is False.
+
+        Hidden entries of `rows` hold the true values, so a conditional must not read them.
+        """
+
+
+@runtime_checkable
+class Trainable(Conditional, Protocol):
+    """A user's own conditional. It is copied and fitted once for each replicate."""
+
+    def fit(self, rows: np.ndarray) -> object:
+        """Learn from visited states `(N, D)`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Visits(Stored):
+    """States `(N, D)` in the order in which they were visited, and the episode `(N,)` that each belongs to."""
+
+    rows: np.ndarray
+    episodes: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @classmethod
+    def join(cls, parts: Sequence[Visits]) -> Visits:
+        """Several sets as one, with their episodes kept apart."""
+        lengths = np.concatenate([part._lengths() for part in parts])
+        return cls(np.concatenate([part.rows for part in parts]), np.repeat(np.arange(len(lengths)), lengths))
+
+    def folds(self, count: int) -> np.ndarray:
+        """A number below `count` for each state, such that neighbours in time share theirs.
+
+        Folds are runs of whole episodes. With too few episodes for that, they are equal stretches of time.
+        """
+        lengths = self._lengths()
+        if len(lengths) < count:
+            return np.arange(len(self)) * count // len(self)
+        return np.repeat(np.arange(len(lengths)) * count // len(lengths), lengths)
+
+    def split(self) -> tuple[Visits, Visits]:
+        """About four fifths to fit on, and the rest to hold out. A handful of states has to serve as both."""
+        if len(self) < 10:
+            return self, self
+        held = self.folds(int(np.clip(len(self._lengths()), 5, 20))) % 5 == 2
+        return Visits(self.rows[~held], self.episodes[~held]), Visits(self.rows[held], self.episodes[held])
+
+    def _lengths(self) -> np.ndarray:
+        return np.diff(np.flatnonzero(np.diff(self.episodes)) + 1, prepend=0, append=len(self))
+
+
+@dataclass
+class Source:
+    """Where visited states come from, and the policy by which a conditional is judged."""
+
+    columns: Columns
+    owner: np.ndarray
+    """The feature that each column belongs to, or -1 for a column that is never observed."""
+    outputs: Callable[[np.ndarray], np.ndarray]
+    """The policy, from rows `(m, D)` to `(m, k)`."""
+    output_cost: float
+    """Microseconds per row of `outputs`."""
+    collect: Callable[[int, int], list[Visits]] | None
+    """Independent sets of visited states, given how many sets and how many states in each."""
+    most_states: int
+    """The cap on all the sets together."""
+    logged: Visits | None = None
+    """The user's own states, which take the place of collecting."""
+    explored: Callable[[], np.ndarray] | None = None
+    """Distinct states that a random policy reached."""
+
+
+def thin(rows: np.ndarray, most: int) -> np.ndarray:
+    """At most `most` of the rows, in order. The choice is fixed but irregular, as a stride could match a gait."""
+    if len(rows) <= most:
+        return rows
+    return rows[np.sort(np.random.default_rng(0).choice(len(rows), most, replace=False))]
+
+
+def random_masks(owner: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """The observed columns `(count, D)` of coalitions drawn as Shapley values weigh them: each size equally often."""
+    n_features = owner.max() + 1
+    places = rng.random((count, n_features)).argsort(axis=1)
+    coalitions = places < rng.integers(n_features, size=(count, 1))
+    return coalitions[:, owner] & (owner >= 0)

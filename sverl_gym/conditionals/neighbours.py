@@ -1,0 +1,109 @@
+"""A conditional for images and very wide vectors: copy the hidden features from a visited state that looks alike."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from sverl_gym.conditionals.interface import Visits, thin
+from sverl_gym.conditionals.storage import Stored
+
+_MOST_STATES = 4096
+_STATES_FOR_SUMMARY = 256
+_NUMBERS_PER_FEATURE = 4
+_CHUNK_NUMBERS = 2**21
+
+
+@dataclass(frozen=True, eq=False)
+class Summary(Stored):
+    """A few numbers for each feature of a state: its leading principal components, on a common scale.
+
+    They come from a sparse projection, whose entry at (`columns`, `places`) is `loadings`.
+    """
+
+    columns: np.ndarray
+    places: np.ndarray
+    loadings: np.ndarray
+    witness: np.ndarray
+    """For each number of the summary, one column of its feature, to read the mask from."""
+
+    @classmethod
+    def fit(cls, owner: np.ndarray, pixel: np.ndarray, rows: np.ndarray) -> Summary:
+        spread = thin(rows, _CHUNK_NUMBERS * 4 // rows.shape[1] + 2).std(axis=0, dtype=float)
+        sizes = np.bincount(owner + 1)[owner + 1]
+        if pixel.any():  # Pixels share a scale, or faint ones would count as much as the objects in the picture.
+            spread[pixel] = np.sqrt(np.mean(spread[pixel] ** 2))
+        scale = np.divide(1, spread * np.sqrt(sizes), out=np.zeros_like(spread), where=spread > 0)
+        sample = thin(rows, _STATES_FOR_SUMMARY)
+        columns, loadings = [], []
+        for feature in range(owner.max() + 1):
+            own = np.flatnonzero(owner == feature)
+            for axis in _principal_axes(sample[:, own] * scale[own]):
+                columns.append(own)
+                loadings.append(axis * scale[own])
+        places = np.repeat(np.arange(len(columns)), [len(own) for own in columns])
+        return cls(np.concatenate(columns), places, np.concatenate(loadings), np.array([own[0] for own in columns]))
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        step = max(_CHUNK_NUMBERS // rows.shape[1], 1)
+        width = self._projection.shape[1]
+        return np.vstack([(self._projection @ rows[at : at + step, :width].T).T for at in range(0, len(rows), step)])
+
+    @cached_property
+    def _projection(self) -> Any:
+        from scipy.sparse import csr_array
+
+        return csr_array((self.loadings, (self.places, self.columns)))
+
+
+@dataclass(frozen=True, eq=False)
+class Neighbours(Stored):
+    """Weighs `states` by a Gaussian kernel of their distance on the observed features, and draws one."""
+
+    states: np.ndarray
+    summary: Summary
+    bandwidth: float
+
+    @classmethod
+    def fit(cls, summary: Summary, bandwidth: float, visits: Visits, seed: int) -> Neighbours:
+        return cls(thin(visits.rows, _MOST_STATES), summary, bandwidth)
+
+    def sample(self, rows: np.ndarray, observed: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        luck = rng.random((len(rows),))
+        drawn = rows.copy()
+        step = max(_CHUNK_NUMBERS // max(self.states.shape), 1)
+        for start in range(0, len(rows), step):
+            part = slice(start, start + step)
+            totals = self._weights(rows[part], observed[part]).cumsum(axis=1)
+            picks = (totals[:, :-1] < (1 - luck[part, None]).astype(np.float32) * totals[:, -1:]).sum(axis=1)
+            drawn[part] = np.where(observed[part], rows[part], self.states[picks])
+        return drawn
+
+    def _weights(self, rows: np.ndarray, observed: np.ndarray) -> np.ndarray:
+        centre, terms = self._terms
+        seen = observed[:, self.summary.witness]
+        logits = np.hstack([np.where(seen, self.summary(rows) - centre, 0), seen], dtype=np.float32) @ terms
+        logits -= logits.max(axis=1, keepdims=True)
+        return np.exp(np.maximum(logits, np.float32(-40), out=logits), out=logits)
+
+    @cached_property
+    def _terms(self) -> tuple[np.ndarray, np.ndarray]:
+        """The log kernel is linear in the query's summary and its mask, apart from a term that all states share."""
+        summaries = self.summary(self.states)
+        centre = summaries.mean(axis=0)
+        summaries -= centre
+        return centre, (np.hstack([summaries, -(summaries**2) / 2]).T / self.bandwidth**2).astype(np.float32)
+
+
+def _principal_axes(data: np.ndarray) -> np.ndarray:
+    """The leading principal axes, as rows, by a few rounds of subspace iteration. A narrow feature keeps all it has."""
+    if data.shape[1] <= _NUMBERS_PER_FEATURE:
+        return np.eye(data.shape[1])
+    data = data - data.mean(axis=0)
+    axes = np.random.default_rng(0).standard_normal((data.shape[1], _NUMBERS_PER_FEATURE))
+    for _ in range(3):
+        axes = np.linalg.qr(data.T @ (data @ axes))[0]
+    return axes.T

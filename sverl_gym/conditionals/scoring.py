@@ -1,0 +1,77 @@
+"""Judging conditionals without knowing the truth, by the masked policy that they give at held-out states."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from sverl_gym.conditionals.empirical import Empirical
+from sverl_gym.conditionals.interface import Conditional, Source, random_masks
+
+_MICROSECONDS_PER_SCORE = 1.2e5
+_MICROSECONDS_PER_DRAW = 3
+_DRAWS = 8
+_ROWS_PER_MASK = 8
+_CHUNK_NUMBERS = 2**22
+
+
+class Judge:
+    """Held-out states, each with a random coalition. Every conditional meets the same ones, with the same luck."""
+
+    def __init__(self, source: Source, held_out: np.ndarray, seed: int) -> None:
+        rng = np.random.default_rng(seed)
+        affordable = _MICROSECONDS_PER_SCORE / (source.output_cost + _MICROSECONDS_PER_DRAW) / _DRAWS
+        count = int(np.clip(affordable, 64, 4096))
+        self.rows = held_out[rng.integers(len(held_out), size=count)]
+        # A mixture pays for each new mask, so several states share one.
+        self.observed = random_masks(source.owner, max(count // _ROWS_PER_MASK, 64), rng)
+        self.observed = self.observed[np.arange(count) * len(self.observed) // count]
+        self._outputs, self._seed = source.outputs, seed
+        self._truth = np.asarray(source.outputs(self.rows), float)
+        self._variance = self._truth.var(axis=0).sum() or 1.0
+
+    def errors(self, conditional: Conditional) -> np.ndarray:
+        """The squared gap between the policy and the masked policy at each state, as a share of the policy's variance.
+
+        Its mean is the conditional's own squared error plus a constant, so it ranks conditionals but certifies none.
+        """
+        means, noise = self._masked_policy(conditional, slice(None), self._seed)
+        return (np.square(means - self._truth).sum(axis=1) - noise) / self._variance
+
+    def errors_of_means(self, expect: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
+        """`errors` for a model that gives the masked policy itself, from rows and their masks."""
+        return np.square(expect(self.rows, self.observed) - self._truth).sum(axis=1) / self._variance
+
+    def spread(self, replicates: Sequence[Conditional]) -> float:
+        """The standard error of the replicates' average masked policy, as a share of the policy's standard deviation."""
+        some = np.flatnonzero(np.arange(len(self.rows)) // _ROWS_PER_MASK % 8 == 0)
+        results = [self._masked_policy(one, some, self._seed + 1 + place) for place, one in enumerate(replicates)]
+        means, noise = (np.array(part) for part in zip(*results, strict=True))
+        excess = means.var(axis=0, ddof=1).sum(axis=1) - noise.mean(axis=0)
+        # The draws' noise hides a small spread, so take the top of the range that it leaves open.
+        variance = max(excess.mean(), 0) + excess.std() / np.sqrt(len(excess))
+        return float(np.sqrt(variance / len(replicates) / self._variance))
+
+    def _masked_policy(
+        self, conditional: Conditional, which: slice | np.ndarray, seed: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The mean output `(m, k)` over a few draws, and the variance `(m,)` that so few draws leave in it."""
+        rows, observed = self.rows[which], self.observed[which]
+        if isinstance(conditional, Empirical):
+            # Its last resort returns the true state, which would score perfectly. Have it guess blindly instead.
+            observed = observed & ~conditional.unmatched(rows, observed)[:, None]
+        rng = np.random.default_rng(seed)
+        step = max(_CHUNK_NUMBERS // (_DRAWS * rows.shape[1]), 1)
+        parts = (
+            conditional.sample(rows[at : at + step].repeat(_DRAWS, 0), observed[at : at + step].repeat(_DRAWS, 0), rng)
+            for at in range(0, len(rows), step)
+        )
+        outputs = np.vstack([self._outputs(part) for part in parts], dtype=float).reshape(len(rows), _DRAWS, -1)
+        return outputs.mean(axis=1), outputs.var(axis=1, ddof=1).sum(axis=1) / _DRAWS
+
+
+def clearly_lower(errors: np.ndarray, rival: np.ndarray) -> bool:
+    """Whether `errors` beats `rival`, at the same states, by more than two standard errors."""
+    gains = rival - errors
+    return bool(gains.mean() > 2 * gains.std() / np.sqrt(len(gains)))
