@@ -51,6 +51,11 @@ class Leaf:
         return self.space.shape or ()
 
     @property
+    def key(self) -> str:
+        """The path as a name, such as "goal.position"; empty if the observation is one array."""
+        return ".".join(f"obs_{step}" if isinstance(step, int) else step for step in self.path)
+
+    @property
     def is_image(self) -> bool:
         space = self.space
         if not isinstance(space, spaces.Box) or len(self.shape) < 2:
@@ -141,6 +146,15 @@ class Layout:
         """Rows as one batched observation: the env's own nesting, with a leading axis on every array."""
         parts = (leaf.unflatten(rows) for leaf in self.leaves)
         return _assemble(self.space, parts, lambda keys, children: dict(zip(keys, children, strict=True)), tuple)
+
+    def random_rows(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Rows from inside the space, and near zero where it is wide, for probing wrappers and networks."""
+        columns = self.columns
+        reach = np.where(columns.discrete, 255, 2)
+        centre = np.clip(0, columns.low, columns.high)
+        low, high = np.maximum(columns.low, centre - reach), np.minimum(columns.high, centre + reach)
+        rows = rng.uniform(low, high + columns.discrete, (count, self.n_columns))
+        return np.floor(rows, out=rows, where=columns.discrete).astype(self.dtype)
 
     def _narrowest_exact_dtype(self) -> np.dtype:
         dtypes = {np.dtype(leaf.space.dtype) for leaf in self.leaves}
