@@ -1,10 +1,13 @@
 """Shapley values of any game, with standard errors. Knows nothing of agents or envs."""
 
+from sverl_gym.shapley.effects import estimate_effects, estimate_means
 from sverl_gym.shapley.estimates import Effects, Estimate, Means
+from sverl_gym.shapley.estimators import ESTIMATORS, estimate, estimate_function
 from sverl_gym.shapley.exact import all_coalitions, exact_values
 from sverl_gym.shapley.games import Game, Outcome, ReplicatedGame, Request, as_replicated
 
 __all__ = [
+    "ESTIMATORS",
     "Effects",
     "Estimate",
     "Game",
@@ -14,5 +17,9 @@ __all__ = [
     "Request",
     "all_coalitions",
     "as_replicated",
+    "estimate",
+    "estimate_effects",
+    "estimate_function",
+    "estimate_means",
     "exact_values",
 ]

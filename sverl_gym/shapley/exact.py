@@ -43,3 +43,12 @@ def _coalition_weights(n: int) -> np.ndarray:
     for _ in range(n):
         sizes = np.concatenate([sizes, sizes + 1])
     return np.array([1 / ((n + 1) * comb(n, size)) for size in range(n + 1)] or [0.0])[sizes]
+
+
+def exact_interactions(table: np.ndarray) -> np.ndarray:
+    """Shapley interaction indices `(n, n, k)`: each feature's Shapley value in the game of what another adds."""
+    n = len(table).bit_length() - 1
+    interactions = np.zeros((n, n, table.shape[1]))
+    for player in range(n):
+        interactions[player, np.arange(n) != player] = exact_values(_gains(table, player))
+    return (interactions + interactions.swapaxes(0, 1)) / 2

@@ -1,0 +1,129 @@
+"""The entry points: choose an estimator for a game and a budget, and run it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from numbers import Integral
+
+import numpy as np
+
+from sverl_gym.errors import InputError, TooLargeError
+from sverl_gym.shapley.blocks import Blocks, Listed, Permutations, random_places
+from sverl_gym.shapley.design import Batch, Design
+from sverl_gym.shapley.estimates import Estimate, standard_error
+from sverl_gym.shapley.exact import all_coalitions, exact_values
+from sverl_gym.shapley.games import Game, ReplicatedGame, as_replicated
+from sverl_gym.shapley.ledger import Ledger
+from sverl_gym.shapley.regression import Regression
+from sverl_gym.shapley.rounds import Goal, average, can_enumerate, sample
+
+ESTIMATORS = ("auto", "enumerate", "permutation", "regression", "kernel")
+DEFAULT_BUDGET = 2**18
+DEFAULT_TOLERANCE = 0.01
+MOST_PLAYERS = 1024
+MOST_PROBES = 32
+
+
+def estimate(
+    game: ReplicatedGame,
+    *,
+    estimator: str = "auto",
+    budget: float,
+    hard_budget: bool,
+    tolerance: float | None,
+    scale: float | None,
+    seed: int,
+    on_round: Callable[[float, float], None] | None = None,
+) -> Estimate:
+    """Shapley values of the mean of a game's replicates.
+
+    Args:
+        budget: the most to spend, in the units of the game's costs.
+        hard_budget: if False, rounds are planned to fit the budget on average and are never cut short.
+        tolerance: stop at this standard error, as a share of the largest value. None spends the whole budget.
+        scale: the output's usual size, a twentieth of which stands in for the largest value if that is smaller.
+            None takes it from the game's values.
+        on_round: called with the cost spent and the cost now planned.
+    """
+    _check(game.n_players, estimator)
+    return _estimate(
+        Ledger(game, budget, hard_budget, seed, on_round), estimator, Goal(tolerance, scale, game.n_players)
+    )
+
+
+def estimate_function(
+    game: Game,
+    n_players: int,
+    *,
+    budget: float | None = None,
+    estimator: str = "auto",
+    tolerance: float | None = None,
+    seed: int,
+) -> Estimate:
+    """Shapley values of a plain game, with at most `budget` evaluations.
+
+    A few coalitions are evaluated twice, to see whether the game is noisy. A budget with no room for that beside
+    the `2**n_players` coalitions takes the game to be free of noise. With only a budget, all of it is spent.
+    Without one, sampling stops at the tolerance (`DEFAULT_TOLERANCE` if None) or at `DEFAULT_BUDGET`.
+    """
+    if not callable(game):
+        raise InputError(f"game must be a function from Booleans (m, n_players) to values; got {type(game).__name__}.")
+    _check(n_players, estimator)
+    n = int(n_players)
+    if budget is None:
+        tolerance = DEFAULT_TOLERANCE if tolerance is None else tolerance
+        budget = max(DEFAULT_BUDGET, len(all_coalitions(n)) if estimator == "enumerate" else 0) + 2 * MOST_PROBES
+    ledger, goal = Ledger(as_replicated(game, n), budget, True, seed), Goal(tolerance, None, n)
+    ledger.game = as_replicated(game, n, _is_noisy(ledger, enumerating=estimator != "permutation"))
+    return _estimate(ledger, estimator, goal)
+
+
+def _check(n_players: int, estimator: str) -> None:
+    if isinstance(n_players, bool) or not isinstance(n_players, Integral) or n_players < 0:
+        raise InputError(f"n_players must be a whole number from 0 up; got {n_players!r}.")
+    if n_players > MOST_PLAYERS:
+        raise TooLargeError(f"{n_players:,} features are past the limit of {MOST_PLAYERS:,}. Group the features.")
+    if estimator not in ESTIMATORS:
+        raise InputError(f"estimator must be one of {', '.join(map(repr, ESTIMATORS))}; got {estimator!r}.")
+
+
+def _is_noisy(ledger: Ledger, enumerating: bool) -> bool:
+    n, rows = ledger.game.n_players, ledger.affordable_rows
+    probes = min((rows - 2**n) // 2 if enumerating and can_enumerate(ledger) else max(rows // 128, 3), MOST_PROBES)
+    if not 0 < 2 * probes <= rows:
+        return False
+    sizes = np.resize([n // 2, 0, n, n // 4, n - n // 4], probes)
+    batch = Batch(random_places(probes, n, ledger.rng) < sizes[:, None], np.arange(probes))
+    first, second = (np.asarray(outcome.values) for outcome in ledger.play([(0, batch), (0, batch)]))
+    return not np.allclose(first, second, rtol=1e-12, atol=0)
+
+
+def _estimate(ledger: Ledger, estimator: str, goal: Goal) -> Estimate:
+    game, n = ledger.game, ledger.game.n_players
+    if estimator == "enumerate" or n < 2 or (estimator != "permutation" and can_enumerate(ledger)):
+        name, summary = "enumerate", average(ledger, Listed(all_coalitions(n), _values_and_ends), goal)
+    else:
+        name, summary = sample(ledger, _designs(ledger, estimator), goal)
+    stderr = standard_error(summary.deviations[:, :n])
+    return Estimate(
+        values=summary.point[:n],
+        base=summary.point[n],
+        full=summary.point[n + 1],
+        deviations=summary.deviations,
+        sampling_stderr=np.minimum(summary.sampling[:n], stderr) if game.n_replicates > 1 else stderr,
+        estimator=name,
+        evaluations=ledger.evaluations,
+        cost=ledger.spent,
+        converged=bool(goal.is_met(summary, ledger.spread)),
+    )
+
+
+def _values_and_ends(table: np.ndarray) -> np.ndarray:
+    return np.concatenate([exact_values(table), table[[0, -1]]])
+
+
+def _designs(ledger: Ledger, estimator: str) -> list[Design]:
+    game, n, rows = ledger.game, ledger.game.n_players, ledger.affordable_rows
+    if estimator == "permutation" or (estimator == "auto" and game.max_cost == 1 and rows >= 64 * n):
+        return [Blocks(Permutations(n), game.n_replicates, rows)]
+    return [Regression(n, game.n_replicates, rows)]

@@ -1,0 +1,132 @@
+"""The one place where a game is played: it seeds requests, checks answers and counts the cost."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count, islice
+from math import ceil, inf
+from numbers import Real
+
+import numpy as np
+
+from sverl_gym.errors import InputError
+from sverl_gym.randomness import derive_seed
+from sverl_gym.shapley.design import GROUPS, Batch, Summary, bounded_zeros, count_groups, student_factor
+from sverl_gym.shapley.games import Outcome, ReplicatedGame, Request, read_values
+
+REQUEST_NUMBERS = 2**19
+"""A request holds about this many values, or coalition entries, at most."""
+
+BLIND_ROWS = 64
+"""The rows of a request made before the number of outputs is known."""
+
+
+class Ledger:
+    """A game with a budget. `on_round(spent, planned)` is told of progress."""
+
+    def __init__(
+        self,
+        game: ReplicatedGame,
+        budget: float,
+        hard_budget: bool,
+        seed: int,
+        on_round: Callable[[float, float], None] | None = None,
+    ) -> None:
+        check_positive("budget", budget)
+        self.game, self.budget, self.hard_budget, self.on_round = game, budget, hard_budget, on_round
+        self.rng = np.random.default_rng(derive_seed(seed, "coalitions"))
+        self._seeds = (derive_seed(seed, "request", number) for number in count())
+        self.spent, self.planned, self.evaluations = 0.0, 0.0, 0
+        self.n_outputs: int | None = None
+        self.spread = 0.0
+
+    @property
+    def left(self) -> float:
+        return self.budget - self.spent
+
+    @property
+    def cautious_cost(self) -> float:
+        """A row's cost as planned for before any is seen, with room for a poor guess if the budget is hard."""
+        return min(2 * self.game.typical_cost, self.game.max_cost) if self.hard_budget else self.game.typical_cost
+
+    @property
+    def affordable_rows(self) -> int:
+        return int(self.left / self.cautious_cost + 1e-9)
+
+    @property
+    def request_rows(self) -> int:
+        if self.n_outputs is None:
+            return BLIND_ROWS
+        return max(REQUEST_NUMBERS // max(self.n_outputs, self.game.n_players), 1)
+
+    def require(self, rows: int, purpose: str) -> None:
+        """Refuse a budget that does not pay for `rows` more rows."""
+        if rows > self.affordable_rows:
+            raise InputError(
+                f"A budget of {self.budget:,.0f} is too small for {purpose} with {self.game.n_players} features. "
+                f"Use budget={ceil(self.spent + rows * self.cautious_cost)} or more."
+            )
+
+    def play(self, jobs: Sequence[tuple[int, Batch]], share: float = 1.0) -> list[Outcome]:
+        """Play each `(replicate, batch)`. Under a hard budget they may spend `share` of what is left, by rows."""
+        rows = sum(len(batch.streams) for _, batch in jobs)
+        per_row = min(self.left * share / rows, self.game.max_cost) if self.hard_budget else inf
+        if per_row >= self.game.max_cost * (1 - 1e-12) and self.hard_budget:
+            per_row = self.game.max_cost  # Rounding must not starve a request that the budget covers in full.
+        requests = [
+            Request(replicate, batch.coalitions, batch.streams, next(self._seeds), per_row * len(batch.streams))
+            for replicate, batch in jobs
+        ]
+        outcomes = [self._record(*pair) for pair in zip(requests, self.game.play(requests), strict=True)]
+        if self.on_round:
+            self.on_round(self.spent, max(self.planned, self.spent))
+        return outcomes
+
+    def _record(self, request: Request, outcome: Outcome) -> Outcome:
+        self.spent += float(np.sum(outcome.costs))
+        self.evaluations += len(request.streams)
+        if outcome.values is None and self.game.noisy and self.game.typical_cost < self.game.max_cost:
+            return outcome
+        values = read_values(outcome.values, request.coalitions, self.n_outputs)
+        self.n_outputs = values.shape[1]
+        self.spread = max(self.spread, float(values[:BLIND_ROWS].std(axis=0).max()))
+        return Outcome(values, np.asarray(outcome.costs))
+
+    def tabulate(self, coalitions: np.ndarray, reduce: Callable[[np.ndarray], np.ndarray]) -> Summary:
+        """Play `coalitions` once on each replicate of a game without noise, and average `reduce(table)`."""
+        replicates = min(
+            self.game.n_replicates, count_groups(self.game.n_replicates, self.affordable_rows / len(coalitions))
+        )
+        self.require(replicates * len(coalitions), f"{len(coalitions):,} coalitions")
+        self.planned = self.spent + replicates * len(coalitions) * self.game.typical_cost
+        results = np.stack([reduce(table) for table in self._tables(coalitions, replicates)])
+        point = results.mean(axis=0)
+        if replicates == 1:
+            return Summary(point, results[:0], np.zeros_like(point))
+        factor = student_factor(replicates - 1) / np.sqrt(replicates * (replicates - 1))
+        return Summary(point, (results - point) * factor, np.zeros_like(point))
+
+    def _tables(self, coalitions: np.ndarray, replicates: int) -> Iterator[np.ndarray]:
+        jobs, filled = self._pieces(coalitions, replicates), 0
+        while wave := list(islice(jobs, GROUPS if self.n_outputs else 1)):
+            for outcome in self.play(wave):
+                assert outcome.values is not None
+                if not filled:
+                    table = bounded_zeros(len(coalitions), outcome.values.shape[1])
+                table[filled : filled + len(outcome.values)] = outcome.values
+                filled = (filled + len(outcome.values)) % len(coalitions)
+                if not filled:
+                    yield table
+
+    def _pieces(self, coalitions: np.ndarray, replicates: int) -> Iterator[tuple[int, Batch]]:
+        for replicate in range(replicates):
+            start = 0
+            while len(piece := coalitions[start : start + self.request_rows]):
+                yield replicate, Batch(piece, np.zeros(len(piece), int))
+                start += len(piece)
+
+
+def check_positive(name: str, value: object) -> None:
+    """Refuse anything but a finite number above zero."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < inf:
+        raise InputError(f"{name} must be a finite number above zero; got {value!r}.")

@@ -1,0 +1,164 @@
+"""Sampling in a few growing rounds, until the errors meet the tolerance or the budget is spent."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import ceil, inf
+
+import numpy as np
+
+from sverl_gym.errors import InputError
+from sverl_gym.shapley.blocks import Block, Blocks, Listed
+from sverl_gym.shapley.design import Design, Summary
+from sverl_gym.shapley.estimates import standard_error
+from sverl_gym.shapley.exact import MOST_ENUMERATED_PLAYERS
+from sverl_gym.shapley.ledger import Ledger, check_positive
+
+SCALE_FLOOR = 0.05
+LEAST_GROWTH, MOST_GROWTH = 1.5, 8.0
+MARGIN = 1.2
+TRUSTED_STREAMS = 500
+
+
+@dataclass(frozen=True)
+class Goal:
+    """When to stop. The first `n_values` rows of the estimate (all, if None) set the size that errors are held to."""
+
+    tolerance: float | None
+    scale: float | None
+    n_values: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.tolerance is not None:
+            check_positive("tolerance", self.tolerance)
+
+    def is_met(self, summary: Summary, spread: float) -> bool:
+        """Whether every standard error is within the tolerance. Without one, there is nothing to miss."""
+        return self.tolerance is None or standard_error(summary.deviations).max() <= self._target(summary, spread)
+
+    def shortfall(self, summary: Summary, spread: float, streams: int, replicated: bool) -> float:
+        """The multiple of the rows so far that would meet the tolerance, or get as near as more rows can."""
+        if self.tolerance is None:
+            return inf
+        target = self._target(summary, spread)
+        if target == 0:
+            return TRUSTED_STREAMS / streams
+        total, within = (standard_error(summary.deviations) / target) ** 2, (summary.sampling / target) ** 2
+        # Only a clear excess over the error within groups is put down to the replicates.
+        lasting = np.maximum(total - 2 * within, 0) * replicated
+        # Two independent estimates must both be small, so that stopping does not select a lucky one.
+        curable = np.maximum(total - lasting, within)
+        # An event too rare to have been seen would move the estimate by about its size over the number of streams.
+        unseen = min(self._size(summary, spread) / target, TRUSTED_STREAMS) / streams
+        return max(float((curable / np.maximum(1 - lasting, lasting / 4)).max()), unseen)
+
+    def _size(self, summary: Summary, spread: float) -> float:
+        return max(float(np.abs(summary.point).max()), spread) if self.scale is None else self.scale
+
+    def _target(self, summary: Summary, spread: float) -> float:
+        largest = float(np.abs(summary.point[: self.n_values]).max(initial=0))
+        return (self.tolerance or 0) * max(largest, SCALE_FLOOR * self._size(summary, spread))
+
+
+def sample(ledger: Ledger, designs: Sequence[Design], goal: Goal) -> tuple[str, Summary]:
+    """Pilot each design, and carry on with the one of least variance for its cost. Returns its name and estimate."""
+    run = min((_Run(ledger, design) for design in designs), key=lambda run: run.inefficiency)
+    while (shortfall := goal.shortfall(run.summary, ledger.spread, run.streams, ledger.game.n_replicates > 1)) > 1:
+        growth = np.clip(MARGIN * shortfall, LEAST_GROWTH, MOST_GROWTH)
+        wanted = ceil(run.units * (growth - 1) / run.design.groups) * run.design.groups
+        affordable = run.affordable()
+        if not affordable:
+            break
+        ledger.planned = min(ledger.spent + run.unit_cost * max(wanted, run.units * (shortfall - 1)), ledger.budget)
+        # A remnant of the budget would not be worth a round of its own.
+        if run.play(affordable if affordable < 1.5 * wanted and shortfall > growth else min(wanted, affordable)):
+            run.summary = run.design.review()
+    return run.design.name, run.summary
+
+
+def average(ledger: Ledger, block: Block, goal: Goal) -> Summary:
+    """The mean of a block's estimate. Listed coalitions of a game without noise are played just once."""
+    if isinstance(block, Listed) and not ledger.game.noisy:
+        return ledger.tabulate(block.coalitions, block.reduce)
+    return sample(ledger, [Blocks(block, ledger.game.n_replicates, ledger.affordable_rows)], goal)[1]
+
+
+def can_enumerate(ledger: Ledger) -> bool:
+    """Whether the game is free of noise, and the budget pays for every coalition of every replicate."""
+    game = ledger.game
+    fits = game.n_replicates * 2**game.n_players <= ledger.affordable_rows
+    return not game.noisy and game.n_players <= MOST_ENUMERATED_PLAYERS and fits
+
+
+class _Run:
+    """One design's progress, from its pilot on."""
+
+    def __init__(self, ledger: Ledger, design: Design) -> None:
+        self.ledger, self.design = ledger, design
+        self.units, self.streams, self.cost = 0, 0, 0.0
+        self._request_units, self._cost_spread = 1.0, 0.0
+        ledger.require(design.fewest * design.unit_rows, f"the {design.name} estimator")
+        units = max(min(design.pilot, ledger.affordable_rows // design.unit_rows // 2), design.fewest)
+        ledger.planned = ledger.spent + units * design.unit_rows * ledger.game.typical_cost
+        if self.play(units) < units:
+            worst = design.fewest * design.unit_rows * ledger.game.max_cost
+            enough = ceil(max(4 * worst, 2 * ledger.budget) if worst < inf else 10 * ledger.budget)
+            raise InputError(
+                f"A budget of {ledger.budget:,.0f} ran out before the first {units * design.unit_rows} rollouts "
+                f"ended. Use budget={enough} or a shorter horizon."
+            )
+        self.summary = design.review()
+
+    @property
+    def unit_cost(self) -> float:
+        return max(self.cost, 1.0) / self.units * self.design.relative_cost
+
+    @property
+    def inefficiency(self) -> float:
+        return float(np.sum(self.summary.sampling[:-2] ** 2)) * self.cost
+
+    def affordable(self) -> int:
+        """How many units the next round may have; zero if it is not worth playing."""
+        game, left = self.ledger.game, self.ledger.left
+        certain = int(left / (game.max_cost * self.design.unit_rows) + 1e-9)
+        if game.typical_cost >= game.max_cost:
+            return max(certain, 0)
+        units = left / self.unit_cost
+        if self.ledger.hard_budget and units > 0:
+            # Discarding a round wastes it and favours short rollouts, so leave each request ample room.
+            shrinkage = max(2 * self._request_units * self.design.groups / units, 1)
+            units /= 1.1 + 4 * self._cost_spread * np.sqrt(shrinkage)
+        units = max(int(units), certain)
+        return units if units >= max(self.design.groups, self.units / 10) else 0
+
+    def play(self, units: int) -> int:
+        """Play a round in waves of one bounded request per group, and return how many units were kept."""
+        design, before = self.design, self.units
+        while units:
+            # The pilot is small, so it needs no bound, although the number of outputs is not yet known.
+            most = max(self.ledger.request_rows // design.unit_rows, 1) * design.groups if self.units else units
+            wave = min(units, most)
+            if not self._play_wave(wave, wave / units):
+                break
+            units -= wave
+        return self.units - before
+
+    def _play_wave(self, units: int, share: float) -> bool:
+        design, ledger = self.design, self.ledger
+        counts = np.bincount(np.arange(self.units, self.units + units) % design.groups)
+        batches = {int(group): design.draw(int(counts[group]), ledger.rng) for group in np.flatnonzero(counts)}
+        outcomes = ledger.play([(group % ledger.game.n_replicates, batch) for group, batch in batches.items()], share)
+        tables = [outcome.values for outcome in outcomes if outcome.values is not None]
+        if len(tables) < len(outcomes):
+            self._cost_spread = 2 * self._cost_spread + 0.25
+            return False
+        for (group, batch), values, outcome in zip(batches.items(), tables, outcomes, strict=True):
+            design.absorb(group, batch, values, outcome.costs)
+            self.streams += int(batch.streams.max()) + 1
+        costs = np.array([outcome.costs.sum() for outcome in outcomes])
+        rates = costs / counts[counts > 0]
+        self._request_units, self._cost_spread = units / len(rates), float(rates.std() / (rates.mean() or 1))
+        self.units += units
+        self.cost += float(costs.sum())
+        return True
