@@ -1,0 +1,6 @@
+"""Copies of the caller's env: freezing, recording, restoring, and stepping many at once."""
+
+from sverl_gym.simulator.recorder import Recorder, Snapshot, snapshot
+from sverl_gym.simulator.simulator import Replay, Simulator, Start
+
+__all__ = ["Recorder", "Replay", "Simulator", "Snapshot", "Start", "snapshot"]

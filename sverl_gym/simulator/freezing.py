@@ -1,0 +1,255 @@
+"""An env as bytes, from which any number of independent copies can be made.
+
+`copy.deepcopy` will not do. It rebuilds MuJoCo and Box2D envs from their constructor arguments, which silently
+loses their state; it leaves closures reading the original; and it gives every copy the same random numbers.
+"""
+
+from __future__ import annotations
+
+import copy
+import copyreg
+import io
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.utils import EzPickle
+
+from sverl_gym.errors import RestoreError
+from sverl_gym.simulator.stack import env_name, is_left_out, is_stock, layers, package
+
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_SETTINGS = (int, float, str, np.generic, np.ndarray, gym.Space, EnvSpec, *_GENERATORS)
+_LARGE_ARRAY_BYTES = 1 << 18
+
+Factory = Callable[[], gym.Env]
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """A stack of wrappers and their env, without the wrappers that `is_left_out` names."""
+
+    data: bytes
+    parts: tuple[tuple[str, Any], ...]
+    """What the bytes refer to: each part is to be shared, copied or, if it is a generator, seeded."""
+    arrays: tuple[bytes, ...]
+    """The contents of large arrays."""
+    whole: bool
+    """False if the inner env is built anew on thawing, and so must be reset."""
+    share_arrays: bool = False
+    """Whether copies read large arrays in place. Writing to one then raises, so it cannot go unnoticed."""
+
+    def thaw(self, seed: int | None = None) -> gym.Env:
+        """A new copy. With a seed, each generator in it starts afresh; without, each carries on where it was."""
+        made: dict[int, Any] = {}
+
+        def part(index: int) -> Any:
+            how, value = self.parts[index]
+            if how == "share":
+                return value
+            if index not in made:
+                made[index] = _seeded(value, seed, len(made)) if how == "seed" else copy.copy(value)
+            return made[index]
+
+        buffers = self.arrays if self.share_arrays else map(bytearray, self.arrays)
+        reader = _Reader(io.BytesIO(self.data), buffers=buffers)
+        reader.persistent_load = part  # type: ignore[assignment]
+        return reader.load()
+
+    def sharing(self, other: Frozen) -> Frozen:
+        """The same env, holding `other`'s large arrays where they are equal to its own."""
+        arrays = tuple(next((old for old in other.arrays if old == new), new) for new in self.arrays)
+        return replace(self, arrays=arrays, share_arrays=other.share_arrays)
+
+
+def freeze(env: gym.Env, *, ours: bool = False) -> Frozen | None:
+    """The env as it stands, or None if part of its state cannot be copied. `ours` says that it is a thawed copy."""
+    try:
+        return _Writer(env, ours=ours).write()
+    except (TypeError, ValueError, RuntimeError, pickle.PicklingError):
+        return None
+
+
+def freeze_for_reset(
+    env: gym.Env, *, factory: Factory | None = None, rebuild: bool = False, swap: tuple[gym.Env, gym.Env] | None = None
+) -> Frozen:
+    """The env, good for starting episodes even where its present state cannot be copied.
+
+    `rebuild` asks for a newly built inner env in any case. `swap` puts its second env in the place of its first.
+    """
+    failure: Exception | None = None
+    for anew in (True,) if rebuild else (False, True):
+        try:
+            base = (swap[1] if swap else env).unwrapped
+            if (maker := _maker(base, factory) if anew else None) or not anew:
+                return _Writer(env, maker=maker, swap=swap).write()
+        except (TypeError, ValueError, RuntimeError, pickle.PicklingError) as error:
+            failure = error
+    raise RestoreError(
+        f"{env_name(env)} cannot be copied ({failure or 'a copy behaves differently from the original'}), so it "
+        "cannot be restored for rollouts. Pass a function that makes the env in place of the env itself. Without "
+        "rollouts, states= still gives policy and value explanations."
+    ) from failure
+
+
+def reseed(env: gym.Env, seed: int) -> None:
+    """Restart the env's generators in place, so that whatever else holds one follows."""
+    for index, generator in enumerate(generators(env)):
+        fresh = _seeded(generator, seed, index)
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = fresh.bit_generator.state
+        elif isinstance(generator, np.random.RandomState):
+            generator.set_state(fresh.get_state())
+        else:
+            generator.setstate(fresh.getstate())
+
+
+def generators(env: gym.Env) -> list[Any]:
+    """The distinct generators that the layers hold, themselves or in a helper object."""
+    return list({id(found): found for layer in layers(env) for found in _generators_in(layer, depth=2)}.values())
+
+
+def _generators_in(holder: object, depth: int) -> Iterator[Any]:
+    for value in getattr(holder, "__dict__", {}).values():
+        if isinstance(value, _GENERATORS):
+            yield value
+        elif depth > 1 and not isinstance(value, gym.Env | gym.Space | type) and package(value) != "builtins":
+            yield from _generators_in(value, depth - 1)
+
+
+def _seeded(generator: Any, seed: int | None, index: int) -> Any:
+    if seed is None:
+        return copy.deepcopy(generator)
+    if isinstance(generator, np.random.Generator):
+        return np.random.Generator(type(generator.bit_generator)([seed, index + 1]))
+    if isinstance(generator, np.random.RandomState):
+        return np.random.RandomState(np.random.MT19937([seed, index + 1]))
+    return random.Random(seed * 1009 + index)
+
+
+class _Reader(pickle.Unpickler):
+    """A subclass only so that an instance can be given its own `persistent_load`."""
+
+
+class _Writer(cloudpickle.Pickler):
+    def __init__(
+        self,
+        env: gym.Env,
+        *,
+        ours: bool = False,
+        maker: tuple | None = None,
+        swap: tuple[gym.Env, gym.Env] | None = None,
+    ) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file, protocol=5, buffer_callback=self._keep_in_band)
+        self.env, self.ours, self.maker, self.swap = env, ours, maker, swap
+        self.base = (swap[1] if swap else env).unwrapped
+        self.stock = is_stock(env)
+        self.needs_pictures = any(type(layer).__name__ == "AddRenderObservation" for layer in layers(env))
+        tabular = any(kind.__module__.startswith("gymnasium.envs.toy_text") for kind in type(self.base).__mro__)
+        self.table = getattr(self.base, "P", None) if tabular else None
+        self.parts: list[tuple[str, Any]] = []
+        self.arrays: list[bytes] = []
+        self.seen: dict[int, tuple[int, Any]] = {}
+
+    def write(self) -> Frozen:
+        self.dump(self.env)
+        return Frozen(self.file.getvalue(), tuple(self.parts), tuple(self.arrays), whole=self.maker is None)
+
+    def persistent_id(self, value: Any) -> int | None:
+        if value is None or type(value) in (str, int, float, bool, tuple, list):
+            return None
+        if id(value) not in self.seen:
+            if (part := self._part(value)) is None:
+                return None
+            self.seen[id(value)] = len(self.parts), value
+            self.parts.append(part)
+        return self.seen[id(value)][0]
+
+    def reducer_override(self, value: Any) -> Any:
+        if self.swap and value is self.swap[0]:
+            return _same, (self.swap[1],)
+        if isinstance(value, gym.Wrapper) and is_left_out(value):
+            return _same, (value.env,)
+        if value is self.base and self.maker:
+            state = {name: x for name, x in self._state(value).items() if isinstance(x, _SETTINGS)}
+            return *self.maker, {**state, "render_mode": self._render_mode(value)}, None, None, _set_attributes
+        if self._is_written_by_attributes(value):
+            return copyreg.__newobj__, (type(value),), self._state(value), None, None, _set_attributes  # type: ignore[attr-defined]
+        return super().reducer_override(value)
+
+    def _part(self, value: Any) -> tuple[str, Any] | None:
+        if isinstance(value, _GENERATORS):
+            return "seed", copy.deepcopy(value)
+        if isinstance(value, type | EnvSpec) or value is self.table or (self.stock and isinstance(value, gym.Space)):
+            return "share", value
+        if package(value) == "mujoco" and type(value).__name__ in ("MjModel", "MjData"):
+            if self.stock and type(value).__name__ == "MjModel":
+                return "share", value if self.ours else copy.copy(value)
+            return "copy", copy.copy(value)
+        return None
+
+    def _is_written_by_attributes(self, value: Any) -> bool:
+        if isinstance(value, gym.Env):
+            return type(value).__getstate__ in (object.__getstate__, EzPickle.__getstate__)
+        return isinstance(value, gym.Space) or type(value).__name__ == "MujocoRenderer"
+
+    def _state(self, value: Any) -> dict[str, Any]:
+        state = {name: None if _is_display(name, x) else x for name, x in vars(value).items()}
+        if "_viewers" in state:
+            state["_viewers"] = {}
+        if "render_mode" in state:
+            state["render_mode"] = self._render_mode(value)
+        if (value is self.base or isinstance(value, gym.Space)) and state.get("_np_random") is None:
+            # Left alone, the generator would seed itself from the system on first use.
+            state["_np_random"] = np.random.default_rng(0)
+        return state
+
+    def _render_mode(self, value: Any) -> str | None:
+        drawn = self.needs_pictures or len(self.base.observation_space.shape or ()) >= 2
+        return value.render_mode if drawn and value.render_mode != "human" else None
+
+    def _keep_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _LARGE_ARRAY_BYTES:
+            return True
+        self.arrays.append(bytes(buffer.raw()))
+        return False
+
+
+def _is_display(name: str, value: Any) -> bool:
+    sample = next(iter(value.values() if isinstance(value, dict) else value), None) if _is_collection(value) else value
+    return name == "viewer" or package(sample) in ("pygame", "pyglet", "matplotlib")
+
+
+def _is_collection(value: Any) -> bool:
+    return type(value) in (list, tuple, dict)
+
+
+def _maker(base: gym.Env, factory: Factory | None) -> tuple | None:
+    """A call that builds the inner env anew, as `(function, arguments)`."""
+    if isinstance(base, EzPickle):
+        return _construct, (type(base), base._ezpickle_args, base._ezpickle_kwargs)
+    if factory:
+        return _construct, (factory, (), {})
+    if base.spec and (creator := base.spec.entry_point):
+        return _construct, (load_env_creator(creator) if isinstance(creator, str) else creator, (), base.spec.kwargs)
+    return None
+
+
+def _construct(creator: Callable[..., gym.Env], args: tuple, kwargs: dict[str, Any]) -> gym.Env:
+    windowless = {**kwargs, "render_mode": None} if kwargs.get("render_mode") == "human" else kwargs
+    return creator(*args, **windowless).unwrapped
+
+
+def _set_attributes(value: Any, state: dict[str, Any]) -> None:
+    vars(value).update(state)
+
+
+def _same(value: Any) -> Any:
+    return value

@@ -1,0 +1,149 @@
+"""Keeping states so that they can be explained later."""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+
+from sverl_gym.errors import InputError, RestoreError
+from sverl_gym.randomness import global_state
+from sverl_gym.simulator.freezing import Frozen, freeze, freeze_for_reset
+from sverl_gym.simulator.stack import env_name, is_left_out, is_stock, layers
+from sverl_gym.simulator.vec_envs import plain_env
+
+
+@dataclass
+class Tape:
+    """One recorded episode. `observations[t]` is what the agent saw before `actions[t]`."""
+
+    before: Frozen | None
+    """The env just before its reset, or None if it could not be copied."""
+    seed: int | None
+    options: dict[str, Any] | None
+    observations: list[Any] = field(default_factory=list)
+    actions: list[Any] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    checkpoints: dict[int, Frozen] = field(default_factory=dict)
+    """Copies at the steps that a replay could not repeat, because the env drew from a global generator."""
+    terminated: bool = False
+
+    def snapshot(self, step: int) -> Snapshot:
+        return Snapshot(self.observations[step], tape=self, step=step)
+
+    def decisions(self) -> list[Snapshot]:
+        """A snapshot for each step at which an action was taken."""
+        return [self.snapshot(step) for step in range(len(self.actions))]
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """One state of a simulator, with the observation that it showed. `snapshot` and `Recorder` make them."""
+
+    observation: Any
+    frozen: Frozen | None = field(default=None, repr=False)
+    tape: Tape | None = field(default=None, repr=False)
+    step: int = 0
+
+
+class Recorder(gym.Wrapper):
+    """Remembers episodes, so that any state that passes through it can be explained later.
+
+    Put it outside the other Gymnasium wrappers, and pass the wrapped env to `explain`. It keeps each episode's
+    actions and observations, and a copy of the env before the reset. `max_episodes` keeps only the latest ones.
+    """
+
+    def __init__(self, env: gym.Env, max_episodes: int | None = None) -> None:
+        if not isinstance(env, gym.Env):
+            raise InputError(
+                f"Recorder wraps a gymnasium.Env, not a {type(env).__name__}. For a VecEnv, wrap the env inside: "
+                "DummyVecEnv([lambda: sv.Recorder(gym.make(...))])."
+            )
+        super().__init__(env)
+        self.tapes: deque[Tape] = deque(maxlen=max_episodes)
+        self._watch_globals = not is_stock(env)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        _renew_world(self.unwrapped)
+        self.np_random  # noqa: B018 - creates the generator, so that an unseeded reset can be repeated
+        try:
+            before: Frozen | None = freeze_for_reset(self.env)
+        except RestoreError:
+            before = None
+        if before and self.tapes and self.tapes[-1].before:
+            before = before.sharing(self.tapes[-1].before)
+        globals_before = self._watch_globals and global_state()
+        observation, info = self.env.reset(seed=seed, options=options)
+        self.tapes.append(Tape(before, seed, copy.deepcopy(options)))
+        self._note(observation, globals_before)
+        return observation, info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        if not self.tapes:
+            raise InputError("Recorder was stepped before a reset. Wrap the env first, then call reset().")
+        taken, globals_before = copy.deepcopy(action), self._watch_globals and global_state()
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        tape = self.tapes[-1]
+        tape.actions.append(taken)
+        tape.rewards.append(float(reward))
+        tape.terminated = bool(terminated)
+        self._note(observation, globals_before)
+        return observation, reward, terminated, truncated, info
+
+    def snapshots(self, episode: int = -1) -> list[Snapshot]:
+        """The states in which an episode's actions were taken. By default, the latest episode with any."""
+        played = [tape for tape in self.tapes if tape.actions]
+        if not -len(played) <= episode < len(played):
+            raise InputError(f"There is no episode {episode}: the Recorder holds {len(played)} with at least one step.")
+        return played[episode].decisions()
+
+    def _note(self, observation: Any, globals_before: Any) -> None:
+        tape = self.tapes[-1]
+        if globals_before and global_state() != globals_before and (frozen := freeze(self.env)):
+            tape.checkpoints[len(tape.observations)] = frozen.sharing(tape.before) if tape.before else frozen
+        tape.observations.append(copy.deepcopy(observation))
+
+
+def snapshot(env: Any, observation: Any) -> Snapshot:
+    """The env's present state. The caller vouches that the env now shows `observation`.
+
+    Box2D envs, and others that cannot be copied, must be under a `Recorder`. So must the env of a recurrent agent,
+    whose memory is rebuilt from the episode so far.
+    """
+    plain = plain_env(env)
+    frozen, tape = freeze(plain), next(tapes(plain), None)
+    if frozen is None and tape is None:
+        raise RestoreError(
+            f"{env_name(plain)} cannot be copied in mid-episode; it is restored by replaying the episode. Wrap it "
+            "before the reset, as in env = sv.Recorder(env)."
+        )
+    return Snapshot(copy.deepcopy(observation), frozen, tape, len(tape.actions) if tape else 0)
+
+
+def tapes(env: gym.Env) -> Iterator[Tape]:
+    """The episodes recorded anywhere in the stack, newest first, as the outermost wrapper showed them."""
+    stack = layers(env)
+    recorder = next((layer for layer in stack if isinstance(layer, Recorder)), None)
+    if recorder is None:
+        return
+    outermost = all(is_left_out(layer) for layer in stack[: stack.index(recorder)])
+    for tape in reversed(recorder.tapes):
+        if outermost or tape.before is None:
+            yield tape
+            continue
+        again = Recorder(freeze_for_reset(env, swap=(recorder, tape.before.thaw())).thaw())
+        again.reset(seed=tape.seed, options=tape.options)
+        for action in tape.actions:
+            again.step(action)
+        yield again.tapes[0]
+
+
+def _renew_world(base: Any) -> None:
+    """BipedalWalker keeps its physics world across resets, and a used world steps differently from a new one."""
+    if any(kind.__name__ == "BipedalWalker" for kind in type(base).__mro__) and base.terrain:
+        base._destroy()
+        base.world = type(base.world)(gravity=tuple(base.world.gravity))
