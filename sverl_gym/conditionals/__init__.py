@@ -5,6 +5,7 @@ from sverl_gym.conditionals.fitted import Fitted
 from sverl_gym.conditionals.fitting import check_choice, fit_conditional
 from sverl_gym.conditionals.interface import Conditional, Source, Trainable, Visits
 from sverl_gym.conditionals.marginal import Marginal
+from sverl_gym.conditionals.surrogate import Surrogate, fit_surrogates
 
 __all__ = [
     "Conditional",
@@ -12,8 +13,10 @@ __all__ = [
     "Fitted",
     "Marginal",
     "Source",
+    "Surrogate",
     "Trainable",
     "Visits",
     "check_choice",
     "fit_conditional",
+    "fit_surrogates",
 ]

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from sverl_gym.conditionals.coding import Kinds
+from sverl_gym.conditionals.coding import MOST_MODELLED_COLUMNS, Kinds
 from sverl_gym.conditionals.custom import Custom
 from sverl_gym.conditionals.empirical import MOST_INDEX_BYTES, Empirical, distinct, index_bytes
 from sverl_gym.conditionals.gaussians import n_products
@@ -18,10 +18,10 @@ from sverl_gym.conditionals.mixture import Mixture, Structure
 from sverl_gym.conditionals.neighbours import Neighbours, Summary
 from sverl_gym.conditionals.scoring import Judge, clearly_lower
 from sverl_gym.conditionals.structure import MOST_REAL_COLUMNS, independent_blocks, one_block, size_blocks
+from sverl_gym.conditionals.vae import Vae
 from sverl_gym.errors import InputError, TooLargeError
 
 _BANDWIDTHS = (1.0, 0.4, 0.15, 0.05)
-_MOST_MODELLED_COLUMNS = 1024
 _MOST_LEVELS = 64
 _HELD_OUT_STATES = 8192
 _TOLERABLY_UNMATCHED = 0.25
@@ -103,7 +103,7 @@ class Contest:
         """Try plain and normal scores, then whether keeping the blocks apart lost a dependence among three or more."""
         if not self._fits_mixture:
             raise TooLargeError(
-                f"The mixture takes {_MOST_MODELLED_COLUMNS:,} columns, of which {MOST_REAL_COLUMNS} real ones may "
+                f"The mixture takes {MOST_MODELLED_COLUMNS:,} columns, of which {MOST_REAL_COLUMNS} real ones may "
                 f"depend on each other; this observation has {len(self._source.owner):,}. Use conditional='auto'."
             )
         warps = (False, True) if len(self._kinds.real) else (False,)
@@ -116,15 +116,18 @@ class Contest:
         return self._record(best)
 
     def vae(self) -> Candidate:
-        from sverl_gym.conditionals.learning import fit_vae
-
-        candidate = self._try("vae", partial(fit_vae, self._kinds, self._source.owner, self._device), 4.0)
+        if len(self._source.owner) > MOST_MODELLED_COLUMNS:
+            raise TooLargeError(
+                f"The VAE takes {MOST_MODELLED_COLUMNS:,} columns, and this observation has "
+                f"{len(self._source.owner):,}. Use conditional='auto'."
+            )
+        candidate = self._try("vae", partial(_fit_vae, self._kinds, self._source.owner, self._device), 4.0)
         return replace(candidate, seeded=True, fit_seconds=5.0)
 
     @cached_property
     def countable(self) -> bool:
         """Whether every column takes few values, also where the agent does not go, and the states fit in an index."""
-        if self._source.columns.pixel.any() or len(self._source.owner) > _MOST_MODELLED_COLUMNS:
+        if self._source.columns.pixel.any() or len(self._source.owner) > MOST_MODELLED_COLUMNS:
             return False
         rows = np.vstack([self._train.rows, self._held_out])
         if not self._few_values(rows) or not self._few_values(np.vstack([rows, self._explored])):
@@ -147,7 +150,7 @@ class Contest:
 
     @cached_property
     def _pooled(self) -> Visits:
-        return Visits.join(self._visits)
+        return Visits.pool(self._visits)
 
     @cached_property
     def _kinds(self) -> Kinds:
@@ -159,13 +162,13 @@ class Contest:
 
     @property
     def _fits_mixture(self) -> bool:
-        if len(self._source.owner) > _MOST_MODELLED_COLUMNS:
+        if len(self._source.owner) > MOST_MODELLED_COLUMNS:
             return False
         return max(len(block.real) for block in self._blocks) <= MOST_REAL_COLUMNS
 
     @property
     def _suits_vae(self) -> bool:
-        narrow = len(self._source.owner) <= _MOST_MODELLED_COLUMNS
+        narrow = len(self._source.owner) <= MOST_MODELLED_COLUMNS
         return narrow and not self.countable and len(self._train) >= _STATES_FOR_A_VAE
 
     def _sized(self, structure: Structure) -> Structure:
@@ -188,6 +191,12 @@ class Contest:
 
 def _fit_marginal(visits: Visits, seed: int) -> Marginal:
     return Marginal(visits.rows)
+
+
+def _fit_vae(kinds: Kinds, owner: np.ndarray, device: str, visits: Visits, seed: int) -> Vae:
+    from sverl_gym.conditionals.learning import fit_vae
+
+    return fit_vae(kinds, owner, device, visits, seed)
 
 
 def _pays(rival: Candidate, holder: Candidate) -> bool:

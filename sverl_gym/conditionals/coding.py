@@ -10,6 +10,9 @@ from sverl_gym.conditionals.storage import Stored
 from sverl_gym.conditionals.warp import Warp
 from sverl_gym.features.layout import Columns
 
+MOST_MODELLED_COLUMNS = 1024
+"""The widest observation that is coded. Wider ones are left to the neighbours."""
+
 _MOST_CATEGORIES = 16
 _REPEATS_OF_A_CATEGORY = 10
 

@@ -42,24 +42,19 @@ class Fitted(Stored):
 
     @cached_property
     def _counted(self) -> Empirical:
-        return Empirical.fit(self.visits[0].rows[:0], Visits.join(self._independent), 0)
+        return Empirical.fit(self.visits[0].rows[:0], Visits.pool(self.visits), 0)
 
     @cached_property
     def _support(self) -> _Support:
-        columns = np.flatnonzero(np.any([np.ptp(part.rows, axis=0) > 0 for part in self._independent], axis=0))
-        columns = thin(columns, _COMPARED_COLUMNS) if len(columns) else np.arange(1)
-        visits = Visits.join([Visits(part.rows[:, columns], part.episodes) for part in self._independent])
-        return _Support(columns, *(thin(part.rows, _REFERENCE_STATES) for part in visits.split()))
-
-    @property
-    def _independent(self) -> list[Visits]:
-        """The sets of visits, counting logged states once although every replicate has them."""
-        return list({id(part.rows): part for part in self.visits}.values())
+        return _Support(Visits.pool(self.visits))
 
 
 class _Support:
-    def __init__(self, columns: np.ndarray, reference: np.ndarray, held_out: np.ndarray) -> None:
-        self._columns = columns
+    def __init__(self, visits: Visits) -> None:
+        varying = np.flatnonzero(np.ptp(visits.rows, axis=0))
+        self._columns = thin(varying, _COMPARED_COLUMNS) if len(varying) else np.arange(1)
+        parts = Visits(visits.rows[:, self._columns], visits.episodes).split()
+        reference, held_out = (thin(part.rows, _REFERENCE_STATES) for part in parts)
         self._centre, spread = reference.mean(axis=0, dtype=float), reference.std(axis=0, dtype=float)
         self._scale = np.where(spread > 0, spread, 1)
         self._reference = (reference - self._centre) / self._scale

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from sverl_gym.conditionals.choice import Candidate, Contest
 from sverl_gym.conditionals.fitted import Fitted
 from sverl_gym.conditionals.interface import Conditional, Source, Trainable, Visits
+from sverl_gym.conditionals.replicates import fit_replicates, regroup
 from sverl_gym.errors import InputError
 from sverl_gym.randomness import derive_seed
-from sverl_gym.workers import Parcel, Workers, one_thread, progress_bar
+from sverl_gym.workers import Workers, one_thread
 
 NAMES = ("auto", "empirical", "mixture", "neighbours", "vae", "surrogate", "marginal")
-NETWORK_REPLICATES = 6
 
 _REPLICATES = 16
 _FEWEST_REPLICATES = 4
@@ -88,30 +87,6 @@ def fit_conditional(
             return fitted
     visits = source.collect(count, int(wanted))
     return fit(visits, convene(visits))
-
-
-def fit_replicates(
-    fit: Callable, visits: list[Visits], seconds_each: float, seed: int, workers: Workers, progress: bool
-) -> list:
-    """`fit(visits, seed)` for each set of visits, with a seed of its own."""
-    tasks = [(part, derive_seed(seed, "replicate", place)) for place, part in enumerate(visits)]
-    with progress_bar(progress, len(tasks), "Fitting") as bar:
-        if not seconds_each:  # These models are little more than their states, which a worker would only copy.
-            with one_thread():
-                return [_fit_one(fit, task) for task in tasks]
-        seconds = seconds_each * len(tasks)
-        return workers.map(_fit_one, (Parcel(fit),), tasks, seconds=seconds, on_result=lambda _: bar.update())
-
-
-def regroup(visits: list[Visits]) -> list[Visits]:
-    """The same states in as many sets as networks are trained on. Logged states go to every one."""
-    if all(part.rows is visits[0].rows for part in visits):
-        return visits[:1] * NETWORK_REPLICATES
-    return [Visits.join(visits[place::NETWORK_REPLICATES]) for place in range(min(NETWORK_REPLICATES, len(visits)))]
-
-
-def _fit_one(fit: Callable, task: tuple[Visits, int]) -> object:
-    return fit(*task)
 
 
 def _choose(choice: str | Conditional, contest: Contest) -> tuple[Candidate, str]:

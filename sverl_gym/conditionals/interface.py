@@ -41,8 +41,9 @@ class Visits(Stored):
         return len(self.rows)
 
     @classmethod
-    def join(cls, parts: Sequence[Visits]) -> Visits:
-        """Several sets as one, with their episodes kept apart."""
+    def pool(cls, parts: Sequence[Visits]) -> Visits:
+        """Several sets as one, with their episodes kept apart. A set that several replicates share counts once."""
+        parts = list({id(part.rows): part for part in parts}.values())
         lengths = np.concatenate([part._lengths() for part in parts])
         return cls(np.concatenate([part.rows for part in parts]), np.repeat(np.arange(len(lengths)), lengths))
 

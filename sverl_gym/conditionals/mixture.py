@@ -89,7 +89,7 @@ class Stack(Stored):
     def draw(
         self, scores: np.ndarray, seen: np.ndarray, categories: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Scores `(m, B, d)` and levels `(m, B, c)`, given the `seen` scores and one-hot `categories` `(m, B, c, L)`."""
+        """Scores `(m, B, d)` and levels `(m, B, c)`, given the `seen` scores and the `categories` `(m, B, c, L)`."""
         noise = rng.standard_normal(scores.shape, np.float32)
         luck = rng.random((*scores.shape[:2], 1 + categories.shape[2]))
         drawn, picks = np.empty_like(noise), np.empty(categories.shape[:3], np.intp)
@@ -140,7 +140,7 @@ class Stack(Stored):
         return places.reshape(count, n_blocks)
 
     def _condition(self, blocks: np.ndarray, seen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For `u` masks: the log density of the observed scores `(u, F, K)`, and the regression on them `(u, K, d, d)`."""
+        """For each mask: the log density of the observed scores `(F, K)`, and the regression on them `(K, d, d)`."""
         model = self.components
         both = (seen[:, :, None] & seen[:, None, :])[:, None]
         covariances = model.covariances[blocks]

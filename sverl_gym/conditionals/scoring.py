@@ -32,7 +32,7 @@ class Judge:
         self._variance = self._truth.var(axis=0).sum() or 1.0
 
     def errors(self, conditional: Conditional) -> np.ndarray:
-        """The squared gap between the policy and the masked policy at each state, as a share of the policy's variance.
+        """The squared gap between policy and masked policy at each state, as a share of the policy's variance.
 
         Its mean is the conditional's own squared error plus a constant, so it ranks conditionals but certifies none.
         """

@@ -1,0 +1,38 @@
+"""A small neural network that runs on NumPy arrays or torch tensors, so that only training needs torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from sverl_gym.conditionals.coding import Coding
+from sverl_gym.conditionals.storage import Stored
+
+
+@dataclass(frozen=True, eq=False)
+class Network(Stored):
+    """Two hidden ReLU layers, beside a linear path from input to output that carries on sensibly off the data."""
+
+    parameters: list[Any]
+
+    @classmethod
+    def random(cls, inputs: int, width: int, outputs: int, rng: np.random.Generator) -> Network:
+        parameters = [np.zeros((inputs, outputs))]
+        for (before, after), gain in zip(pairwise((inputs, width, width, outputs)), (1, 1, 0.1), strict=True):
+            parameters += [rng.standard_normal((before, after)) * gain / np.sqrt(before + 1), np.zeros(after)]
+        return cls([parameter.astype(np.float32) for parameter in parameters])
+
+    def __call__(self, inputs: Any) -> Any:
+        direct, first, first_bias, second, second_bias, last, last_bias = self.parameters
+        hidden = (inputs @ first + first_bias).clip(min=0)
+        hidden = (hidden @ second + second_bias).clip(min=0)
+        return hidden @ last + last_bias + inputs @ direct
+
+
+def masked_inputs(coding: Coding, rows: np.ndarray, observed: np.ndarray) -> np.ndarray:
+    """What a network sees of a masked state: the observed entries, zero for the hidden ones, and the mask itself."""
+    scores, categories = coding.encode(rows, observed)
+    return np.hstack([scores, categories.reshape(len(rows), -1), observed[:, coding.real]], dtype=np.float32)

@@ -1,0 +1,43 @@
+"""Fitting one model on each of several sets of visited states."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from sverl_gym.conditionals.interface import Visits
+from sverl_gym.randomness import derive_seed
+from sverl_gym.workers import Parcel, Workers, one_thread, progress_bar
+
+T = TypeVar("T")
+
+_NETWORK_REPLICATES = 6
+
+
+def fit_replicates(
+    fit: Callable[[Visits, int], T],
+    visits: list[Visits],
+    seconds_each: float,
+    seed: int,
+    workers: Workers,
+    progress: bool,
+) -> list[T]:
+    """`fit(visits, seed)` for each set of visits, with a seed of its own."""
+    tasks = [(part, derive_seed(seed, "replicate", place)) for place, part in enumerate(visits)]
+    if not seconds_each:  # These models are little more than their states, which a worker would only copy.
+        with one_thread():
+            return [fit(*task) for task in tasks]
+    with progress_bar(progress, len(tasks), "Fitting") as bar:
+        seconds = seconds_each * len(tasks)
+        return workers.map(_fit_one, (Parcel(fit),), tasks, seconds=seconds, on_result=lambda _: bar.update())
+
+
+def regroup(visits: list[Visits]) -> list[Visits]:
+    """The same states in the fewer sets that networks are trained on. Logged states go to every one."""
+    if all(part.rows is visits[0].rows for part in visits):
+        return visits[:1] * _NETWORK_REPLICATES
+    return [Visits.pool(visits[place::_NETWORK_REPLICATES]) for place in range(min(_NETWORK_REPLICATES, len(visits)))]
+
+
+def _fit_one(fit: Callable[[Visits, int], T], task: tuple[Visits, int]) -> T:
+    return fit(*task)
