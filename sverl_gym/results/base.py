@@ -1,0 +1,52 @@
+"""What every result can do: print, show in a notebook, plot, save and load."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, Self
+
+from sverl_gym.errors import InputError
+from sverl_gym.results import storage
+from sverl_gym.results.frozen import Frozen
+from sverl_gym.results.summary import Summary
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class Result(Frozen, ABC):
+    """Base of the library's results."""
+
+    @abstractmethod
+    def summary(self) -> Summary:
+        """The result in plain words and tables, as the console, notebooks and the report show it."""
+
+    def __repr__(self) -> str:
+        return self.summary().text()
+
+    def _repr_html_(self) -> str:
+        return self.summary().html()
+
+    def plot(self, kind: str | None = None, ax: Axes | None = None, **options: Any) -> Axes:
+        """Draw the result on `ax`, or on a new pyplot figure, and return the axes.
+
+        `kind` names a function of `sverl_gym.plots`, which receives the options: "bars", "waterfall", "beeswarm",
+        "overlay", "interactions", "timeline" or "curve". The default suits the result.
+        """
+        from sverl_gym.plots import plot
+
+        return plot(self, kind, ax, **options)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole result as versioned JSON. If that fails, an older file at `path` stays whole."""
+        storage.write(self, path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read what `save` wrote, running no code from the file. `Result.load` opens a result of any type."""
+        result = storage.read(path, {kind.__name__: kind for kind in Result.__subclasses__()})
+        if not isinstance(result, cls):
+            found = type(result).__name__
+            raise InputError(f"{path} holds a result of type {found}, not {cls.__name__}. Open it with {found}.load.")
+        return result

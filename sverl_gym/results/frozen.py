@@ -1,0 +1,54 @@
+"""Records that cannot change, down to the arrays and mappings inside them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, NoReturn
+
+import numpy as np
+
+
+class ReadOnlyDict(dict):
+    """A dict that refuses changes. Unlike MappingProxyType, it pickles and `json.dumps` takes it."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("A result is read-only. Use dict(...) for a copy that you can change.")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (dict(self),)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Frozen:
+    """Base of dataclasses whose fields are read-only copies of what was passed."""
+
+    def __post_init__(self) -> None:
+        self._store(**self._fields())
+
+    def _fields(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def _store(self, **values: Any) -> None:
+        for name, value in values.items():
+            object.__setattr__(self, name, _freeze(value))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Arrays come out of pickle and deepcopy writeable.
+        self._store(**state)
+
+
+def _freeze(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        if value.ndim == 0:
+            return value.item()
+        copy = np.array(value)
+        copy.flags.writeable = False
+        return copy
+    if isinstance(value, Mapping):
+        return ReadOnlyDict({_freeze(key): _freeze(item) for key, item in value.items()})
+    if isinstance(value, list | tuple):
+        return tuple(_freeze(item) for item in value)
+    return value

@@ -1,0 +1,104 @@
+"""Sentences and tables, laid out for a console or as HTML."""
+
+from __future__ import annotations
+
+import math
+import sys
+import textwrap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from html import escape
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+WIDTH = 100
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of text. The first column holds names, and the others numbers."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+    def text(self) -> str:
+        lines = [[printable(cell) for cell in row] for row in (self.header, *self.rows)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join(
+            "  " + "   ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+            for name, *cells in lines
+        )
+
+    def html(self) -> str:
+        head = "".join(_tag("th", cell) for cell in self.header)
+        body = "".join("<tr>" + "".join(_tag("td", cell) for cell in row) + "</tr>" for row in self.rows)
+        return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A question, its answer in paragraphs and tables, and labelled details."""
+
+    title: str
+    blocks: Sequence[str | Table]
+    details: Sequence[tuple[str, str]] = field(default=())
+
+    def text(self) -> str:
+        parts = [_wrap(block) if isinstance(block, str) else block.text() for block in (self.title, *self.blocks)]
+        details = "\n".join(_wrap(f"{label}: {text}", indent="  ") for label, text in self.details)
+        return "\n\n".join(filter(None, [*parts, details]))
+
+    def html(self) -> str:
+        blocks = "".join(_tag("p", block) if isinstance(block, str) else block.html() for block in self.blocks)
+        details = "".join(_tag("dt", label) + _tag("dd", text) for label, text in self.details)
+        # The classes keep a notebook's MathJax away from names that contain "$".
+        classes = "sverl tex2jax_ignore mathjax_ignore"
+        return f'<div class="{classes}">{_tag("h3", self.title)}{blocks}<dl>{details}</dl></div>'
+
+
+def printable(text: str) -> str:
+    """`text` with an escape in place of each character that the console cannot show."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def number_format(*arrays: ArrayLike, digits: int = 4) -> Callable[..., str]:
+    """A function that writes a number, and its error if any, to the place that gives the largest `digits` digits."""
+    sizes = np.abs(np.concatenate([np.ravel(array) for array in arrays]))
+    largest = sizes[np.isfinite(sizes)].max(initial=0)
+    if largest == 0 or 1e-4 <= largest < 1e9:
+        spec = f"z,.{max(0, digits - 1 - math.floor(math.log10(largest))) if largest else 0}f"
+    else:
+        spec = f"z.{digits - 2}e"
+
+    def write(value: float, error: float = 0.0, sign: str = "") -> str:
+        text = format(value, sign + spec)
+        return f"{text} +/- {error:{spec}}" if error else text
+
+    return write
+
+
+def amount(value: float, error: float = 0.0) -> str:
+    """One number, with its standard error if it has one."""
+    return number_format(value, error)(value, error)
+
+
+def listing(names: Sequence[str], most: int = 12) -> str:
+    """Names as a phrase, such as "a, b and c". Past `most`, the rest are counted."""
+    names = [*names[:most], f"{len(names) - most} more"] if len(names) > most + 1 else list(names)
+    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else "".join(names) or "nothing"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _wrap(text: str, indent: str = "") -> str:
+    return textwrap.fill(
+        printable(text), WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
+
+
+def _tag(name: str, text: str) -> str:
+    return f"<{name}>{escape(text).replace(' +/- ', ' &plusmn; ')}</{name}>"

@@ -1,0 +1,35 @@
+"""From standard errors to intervals, and to verdicts on what differs from zero."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from sverl_gym.errors import InputError
+
+LEVEL = 0.95
+ROUNDING = 1e-9
+"""A value under this share of the game's own size is rounding error."""
+
+
+def stderr_of(deviations: np.ndarray) -> np.ndarray:
+    """The standard error that deviations `(g, ...)` stand for."""
+    return np.sqrt(np.square(deviations).sum(axis=0))
+
+
+def critical_value(level: float = LEVEL, freedom: float = math.inf) -> float:
+    """How many standard errors a two-sided interval reaches out, by Student's t."""
+    from scipy.special import ndtri, stdtrit
+
+    if not 0 < level < 1:
+        raise InputError(f"level={level!r} is not between 0 and 1. For a 95% interval, pass level=0.95.")
+    quantile = (1 + level) / 2
+    return float(ndtri(quantile) if math.isinf(freedom) else stdtrit(freedom, quantile))
+
+
+def differs_from_zero(values: np.ndarray, stderr: np.ndarray, *, size: float, freedom: float) -> np.ndarray:
+    """Which values differ from zero, with a 5% chance of any false alarm among them all (Bonferroni)."""
+    comparisons = max(1, int(np.count_nonzero(stderr)))
+    reach = critical_value(1 - (1 - LEVEL) / comparisons, freedom)
+    return np.abs(values) > np.maximum(reach * stderr, ROUNDING * size)

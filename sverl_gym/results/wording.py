@@ -1,0 +1,208 @@
+"""An explanation in plain words: the question, the table, the two ends, and how far to trust it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import repeat, zip_longest
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from sverl_gym.results.ranking import rank
+from sverl_gym.results.summary import Summary, Table, amount, count, listing, number_format
+
+if TYPE_CHECKING:
+    from sverl_gym.results.explanation import Explanation
+
+ACTION_TAKEN = "the action taken"
+MOST_ROWS = 20
+MOST_PAIRS = 8
+OUTPUTS_A_TABLE = 4
+MOST_OUTPUTS = 8
+
+_MAIN_ERRORS = {
+    "sampling": "Most of the error comes from sampling; raise `budget` (and lower `tolerance`) to reduce it.",
+    "fitting": "Most of the error comes from the visited states and the fit to them; raise `n_states` to reduce it.",
+}
+
+
+def describe(result: Explanation) -> Summary:
+    shown = result.focused()
+    blocks: list[str | Table] = [f"Each value is a feature's share of {quantity(shown)}."]
+    if shown.many:
+        blocks = [f"{blocks[0]} The table gives their mean size, without sign; `result[i]` is one state."]
+    if shown.output_names is None:
+        blocks += [_table(shown), _ends(shown), *_pairs(shown)]
+    else:
+        blocks += _tables_by_output(shown)
+    if result.kind == "performance" and result.scope != "global" and not result.significant().any():
+        blocks.append(
+            "No value differs from zero: being blind so briefly costs nothing that can be measured. Hide features "
+            'for longer with `scope` (such as scope=20 or scope="global"), or shorten `horizon` to cut the noise.'
+        )
+    return Summary(question(result), blocks, list(details(result)))
+
+
+def question(result: Explanation) -> str:
+    """The question that the explanation answers."""
+    place, chosen = _place(result), result.focused().outputs_chosen
+    if result.kind == "performance":
+        if result.scope == "global" and result.feature_values is None and not result.many:
+            initial = result.settings.get("start") == "initial"
+            return f"What is each feature worth {'over a whole episode' if initial else 'overall'}, in return?"
+        if result.scope in ("local", None):
+            return f"What is each feature worth {place}, in return?"
+        span = "from then on" if result.scope == "global" else f"for the next {count(int(result.scope or 0), 'step')}"
+        return f"Starting {place}, what is each feature worth {span}, in return?"
+    if result.kind == "game":
+        return "What does each player contribute to the game?"
+    if result.kind == "value":
+        return f"What makes the agent expect the return that it does {place}?"
+    if len(chosen) == 2:
+        return f"Why {_quoted(chosen[0])} rather than {_quoted(chosen[1])} {place}?"
+    if result.kind == "policy" and result.action is not None and not result.many:
+        return f"Why does the agent choose {_quoted(chosen[0])} {place}?"
+    return f"What drives {quantity(result.focused())} {place}?"
+
+
+def quantity(result: Explanation) -> str:
+    """What the values are shares of, such as "the probability of 'left'"."""
+    if result.kind not in ("policy", "q", "game"):
+        return "the expected return" if result.kind == "performance" else "the predicted return"
+    names = [_quoted(name) for name in result.outputs_chosen]
+    if result.kind == "game":
+        return " minus ".join(names) or "the game's value"
+    if result.settings.get("action_space") == "box":
+        subject = " minus ".join(names) or "in each dimension"
+        return f"the action {subject}" if result.kind == "policy" else f"the Q-value of {ACTION_TAKEN}"
+    noun = "probability" if result.kind == "policy" else "Q-value"
+    return f"the {noun} of {' minus that of '.join(names) or 'each action'}"
+
+
+def details(result: Explanation) -> Iterator[tuple[str, str]]:
+    """Labelled sentences on how the answer was reached, and how far to trust it."""
+    settings, found = result.settings, result.diagnostics
+    if "agent" in settings and "env" in settings:
+        yield "Agent", f"{settings['agent']} on {settings['env']}."
+    yield "Method", _method(result)
+    if result.method != "exact":
+        errors = ["Standard errors cover all that a new seed would change."]
+        if settings.get("conditional"):
+            errors = ["Standard errors cover all that a new seed would change, not the conditional's bias."]
+        if found.get("converged") is False:
+            errors.append("The run stopped before it reached `tolerance`.")
+        yield "Errors", " ".join([*errors, _MAIN_ERRORS.get(found.get("main_error", ""), "")]).strip()
+    shares = {
+        "outside_share": "of the masked agent's steps were outside the states that the conditional was fitted on",
+        "unmatched_share": "of the draws found no visited state that agreed with what was observed",
+    }
+    if off_data := [f"{found[key]:.2%} {text}" for key, text in shares.items() if found.get(key)]:
+        yield "Off the data", "; ".join(off_data) + "."
+    if settings.get("value_source"):
+        yield "Values from", f"{settings['value_source'].rstrip('.')}."
+    for note in result.notes:
+        yield "Note", note
+
+
+def _method(result: Explanation) -> str:
+    settings, cost = result.settings, result.cost
+    parts = [result.method]
+    if result.kind == "performance":
+        scope = f"{result.scope}-step" if isinstance(result.scope, int) else result.scope or "local"
+        parts = [f"{scope} SVERL-P", result.method]
+    if result.method != "exact":
+        parts += [f"{settings[key]} {key}" for key in ("conditional", "estimator") if settings.get(key)]
+        parts += [f"seed {settings['seed']}"] if settings.get("seed") is not None else []
+    parts += [f"gamma {settings['gamma']}"] if settings.get("gamma") not in (None, 1) else []
+    spent = [count(int(cost[key]), key[:-1].replace("_", " ")) for key in ("env_steps", "evaluations") if cost.get(key)]
+    spent = spent[:1] + ([f"{cost['seconds']:.1f} s"] if cost.get("seconds") else [])
+    return ", ".join(parts) + (f"; {' in '.join(spent)}." if spent else ".")
+
+
+def _quoted(name: str) -> str:
+    return name if name == ACTION_TAKEN else f"'{name}'"
+
+
+def _place(result: Explanation) -> str:
+    if result.many:
+        return f"at each of {count(len(result), 'state')}"
+    if result.feature_values is not None:
+        return "at this state"
+    return "at an episode's first state" if result.settings.get("start") == "initial" else "at a typical visited state"
+
+
+def _table(result: Explanation) -> Table:
+    ranking = rank(result, MOST_ROWS)
+    write = number_format(ranking.values, ranking.stderr)
+    sign = "" if result.many else "+"
+    columns = {"player" if result.kind == "game" else "feature": ranking.names}
+    if not result.many and result.feature_values is not None and not np.isnan(result.feature_values).all():
+        columns["reading"] = ["" if np.isnan(x) else f"{x:z.4g}" for x in result.feature_values[ranking.features]]
+    columns["mean |value|" if result.many else "value"] = [write(value, sign=sign) for value in ranking.values]
+    if result.method != "exact":
+        columns["std. error"] = ["" if np.isnan(error) else write(error) for error in ranking.stderr]
+    if result.effects is not None and not result.many:
+        for label, name in (("loss if hidden alone", "loss_alone"), ("gain if seen alone", "gain_alone")):
+            values, errors = getattr(result.effects, name), getattr(result.effects, f"{name}_stderr")
+            columns[label] = [write(values[index], errors[index], sign) for index in ranking.features]
+    return Table(list(columns), list(zip_longest(*columns.values(), fillvalue="")))
+
+
+def _ends(result: Explanation) -> str:
+    write = number_format(result.base_value, result.full_value)
+    if result.many:
+        none, every = (write(np.mean(value)) for value in (result.base_value, result.full_value))
+        return f"On average over the states, {quantity(result)} is {none} with no feature seen and {every} with all."
+    none, every = write(result.base_value, result.base_stderr), write(result.full_value, result.full_stderr)
+    gap = amount(float(result.full_value - result.base_value))
+    if result.kind == "game":
+        return f"With no player, {quantity(result)} is {none}; with all, {every}. The values add up to {gap}."
+    when = ""
+    if result.kind == "performance":
+        spans = {"global": " at any step", "local": " at this state", None: " at this state"}
+        when = spans.get(result.scope) or f" for the first {count(int(result.scope or 0), 'step')}"
+    return (
+        f"With no feature seen{when}, {quantity(result)} is {none}; with all seen, {every}. "
+        f"The values add up to the difference, {gap}."
+    )
+
+
+def _pairs(result: Explanation) -> list[str | Table]:
+    if result.many or result.effects is None or result.effects.interactions is None:
+        return []
+    pairs = [pair for pair in result.pairs() if pair.relation != "unclear"]
+    if not pairs:
+        return ["No pair of features has an interaction that differs from zero."]
+    write = number_format([pair.value for pair in pairs])
+    rows = [(f"{p.first} & {p.second}", write(p.value, p.stderr, "+"), p.relation) for p in pairs[:MOST_PAIRS]]
+    more = f" These are the largest of {len(pairs)}; `.pairs()` lists all." if len(pairs) > MOST_PAIRS else ""
+    return [
+        f"Redundant features stand in for each other; complementary ones need each other.{more}",
+        Table(("pair", "interaction", "relation"), rows),
+    ]
+
+
+def _tables_by_output(result: Explanation) -> list[str | Table]:
+    names = result.output_names or ()
+    ranking = rank(result, MOST_ROWS if len(names) <= OUTPUTS_A_TABLE else MOST_ROWS // 2)
+    write = number_format(ranking.values, result.base_value, result.full_value, digits=3)
+    sign = "" if result.many else "+"
+    rows = [
+        (name, *numbers, sign) for name, *numbers in zip(ranking.names, ranking.values, ranking.stderr, strict=True)
+    ]
+    if not result.many:
+        rows.append(("(none seen)", result.base_value, result.base_stderr, ""))
+        rows.append(("(all seen)", result.full_value, result.full_stderr, ""))
+    blocks: list[str | Table] = []
+    for first in range(0, min(len(names), MOST_OUTPUTS), OUTPUTS_A_TABLE):
+        part = slice(first, first + OUTPUTS_A_TABLE)
+        cells = [
+            (name, *map(write, values[part], np.nan_to_num(errors[part]), repeat(sign)))
+            for name, values, errors, sign in rows
+        ]
+        blocks.append(Table(("player" if result.kind == "game" else "feature", *names[part]), cells))
+    advice = [] if result.many else ["In each column, the values add up to (all seen) minus (none seen)."]
+    if len(names) > MOST_OUTPUTS:
+        advice.append(f"Not shown: {listing(names[MOST_OUTPUTS:], 3)}.")
+    effects = ", with its effects" if result.effects is not None and not result.many else ""
+    return [*blocks, " ".join([*advice, f"`.for_action(name)` gives one column{effects}."])]
