@@ -34,7 +34,7 @@ def find_layout(env: gym.Env) -> Layout:
     space, core = env.observation_space, env.unwrapped
     factors = tuple(catalogue.packed_features(core).values())
     packed = factors and space == core.observation_space == spaces.Discrete(math.prod(factors))
-    if packed and not any(_recodes(wrapper) for wrapper in tracing.layers(env)[1:]):
+    if packed and not any(_recodes(wrapper) for wrapper in reversed(tracing.layers(env)[1:])):
         return Layout(space, factors)
     return Layout(space)
 
@@ -70,10 +70,12 @@ def image_axes(leaf: Leaf) -> tuple[int, int]:
 
 
 def _recodes(wrapper: gym.Wrapper) -> bool:
-    if tracing.keeps_columns(wrapper) or not isinstance(wrapper, gym.ObservationWrapper):
+    if tracing.keeps_columns(wrapper):
         return False
-    inner = layout_if_any(wrapper.env)
-    return inner is None or tracing.trace_columns(wrapper, inner, Layout(wrapper.observation_space))[0] != 0
+    if wrapper.observation_space != wrapper.env.observation_space:
+        return True
+    layout = Layout(wrapper.observation_space)
+    return tracing.trace_columns(wrapper, layout, layout)[0] != 0
 
 
 def _declared(layer: Any, layout: Layout) -> Labels | None:
@@ -81,13 +83,8 @@ def _declared(layer: Any, layout: Layout) -> Labels | None:
     names = getattr(layer, "feature_names", None)
     if names is None and not isinstance(layer, gym.Wrapper):
         names = catalogue.feature_names(layer, layout.n_columns)
-    if names is not None and (len(names) != layout.n_columns or len(set(names)) != len(names)):
-        if isinstance(layer, gym.Wrapper):
-            return None
-        raise InputError(
-            f"{type(layer).__name__}.feature_names must hold {layout.n_columns} different names, one for each number "
-            f"in an observation; got {len(names)}, of which {len(set(names))} differ."
-        )
+    if names is not None and not len(set(names)) == len(names) == layout.n_columns:
+        names = None
     shape = getattr(layer, "board_shape", None)
     if names is None and shape is None:
         return None

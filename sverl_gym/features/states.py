@@ -32,8 +32,15 @@ def as_array(value: Any) -> np.ndarray:
     return array
 
 
-def read_state(layout: Layout, state: Any) -> np.ndarray:
-    """One observation as a row `(n_columns,)`. A VecEnv's batch of one observation is taken too."""
+def read_state(layout: Layout, state: Any, features: Features | None = None) -> np.ndarray:
+    """One observation as a row `(n_columns,)`.
+
+    A VecEnv's batch of one observation is taken too and, given `features` to match names with, a row of a DataFrame.
+    """
+    if features and (pandas := sys.modules.get("pandas")):
+        frame = state.to_frame().T if isinstance(state, pandas.Series) else state
+        if isinstance(frame, pandas.DataFrame) and len(frame) == 1:
+            return read_states(layout, features, frame)[0]
     _refuse_step_results(layout, state, "The state")
     blocks = []
     for leaf in layout.leaves:
@@ -156,11 +163,12 @@ def _batch(layout: Layout, leaf: Leaf, part: Any) -> np.ndarray:
 
 
 def _refuse_step_results(layout: Layout, value: Any, subject: str) -> None:
-    if not isinstance(value, tuple | list) or len(value) not in (2, 4, 5) or isinstance(value[0], str):
+    if not isinstance(value, tuple | list) or len(value) not in (2, 4, 5):
         return
-    last = value[-1][0] if isinstance(value[-1], list | tuple) and len(value) == 4 and len(value[-1]) else value[-1]
-    own_keys = {frozenset(space.spaces) for space in _dicts(layout.space)}
-    if isinstance(last, Mapping) and frozenset(last) not in own_keys:
+    last = value[-1]
+    if len(value) == 4 and isinstance(last, list | tuple) and len(last):  # a VecEnv's step ends with a list of infos
+        last = last[0]
+    if isinstance(last, Mapping) and not any(last.keys() >= space.keys() for space in _dicts(layout.space)):
         what, call = ("an (observation, info) pair", "reset()") if len(value) == 2 else ("a whole step", "step(action)")
         raise InputError(f"{subject} is {what}, as env.{call} returns it. Pass only its first item, the observation.")
 

@@ -100,12 +100,19 @@ class _StandIn(gym.Env):
     def __init__(self, env: gym.Env, layout: Layout, n_steps: int) -> None:
         self.observation_space, self.action_space = env.observation_space, copy.deepcopy(env.action_space)
         self.action_space.seed(0)
-        self.spec = env.spec
+        self.spec, self.real = env.spec, env.unwrapped
         self.actions = [self.action_space.sample() for _ in range(n_steps - 1)]
         self.rows = layout.random_rows(n_steps, np.random.default_rng(0))
         self.observations = layout.decode_each(self.rows)
         self.time = 0
         self.obeyed = True
+
+    def __getattr__(self, name: str) -> Any:
+        """Wrappers that shape rewards read the env's settings and state, so they get copies of those."""
+        value = getattr(vars(self).get("real"), name)
+        if not isinstance(value, int | float | str | tuple | list | np.ndarray | np.generic):
+            raise AttributeError(name)
+        return copy.deepcopy(value)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)

@@ -35,6 +35,10 @@ def tanh(x: np.ndarray) -> None:
     np.tanh(x, out=x)
 
 
+def relu(x: np.ndarray) -> None:
+    np.maximum(x, 0, out=x)
+
+
 def clip(low: float, high: float, x: np.ndarray) -> None:
     x.clip(low, high, out=x)
 

@@ -104,13 +104,12 @@ class Policy:
         """
         if not self.opaque or not len(rows):
             return False
-        picks = np.linspace(0, len(rows), _CALLS_TO_FIND_RANDOMNESS // _REPEATS, endpoint=False).astype(int)
-        if len(rows) > len(picks):
-            picks = np.arange(len(rows))
+        picks = np.arange(max(len(rows), _CALLS_TO_FIND_RANDOMNESS // _REPEATS)) % len(rows)
         rows, legal = rows[picks], None if legal is None else legal[picks]
+        repeats = max(2, _CALLS_TO_FIND_RANDOMNESS // len(rows))
         first = self._decide(rows, legal, None, 0)[0].outputs()
-        seeds = range(1, max(2, -(-_CALLS_TO_FIND_RANDOMNESS // len(rows))))
-        return any(not np.array_equal(first, self._decide(rows, legal, None, seed)[0].outputs()) for seed in seeds)
+        others = (self._decide(rows, legal, None, seed)[0].outputs() for seed in range(1, repeats))
+        return not all(np.array_equal(first, other) for other in others)
 
     def _decide(
         self, rows: np.ndarray, legal: Optional, memory: Optional, seed: int | None

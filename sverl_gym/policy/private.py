@@ -8,13 +8,14 @@ import random
 import sys
 import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import cloudpickle
 import numpy as np
 from gymnasium import spaces
 
+from sverl_gym.errors import InputError
 from sverl_gym.randomness import private_globals
 
 # What training leaves on an agent: large, often impossible to pickle, and of no use for acting.
@@ -30,17 +31,30 @@ class PrivateAgent:
     """Holds `agent`: a copy of the user's, or the user's own if that cannot be pickled."""
 
     def __init__(self, agent: Any) -> None:
-        self.agent, self.generators, self.is_copy = agent, [], False
-        try:
+        self.agent, self.generators = agent, []
+        self.packed: bytes | None = None
+        with suppress(Exception):  # pickling runs the user's code, which can raise anything
             file = io.BytesIO()
             pickler = _Pickler(file)
             pickler.dump(_by_value(agent))
             pickler.dump(list(pickler.generators))  # one memo serves both, so these come back as the copy's own
-            file.seek(0)
-            unpickler = pickle.Unpickler(file)
-            self.agent, self.generators, self.is_copy = unpickler.load(), unpickler.load(), True
-        except Exception:  # pickling runs the user's code, which can raise anything
-            return
+            self.__setstate__(file.getvalue())
+
+    def __getstate__(self) -> bytes:
+        """The bytes of the first copy: a copy of a VecNormalize, for one, cannot be pickled again."""
+        if self.packed is None:
+            raise InputError("The agent cannot be pickled, so it cannot be sent to workers. Pass n_jobs=1.")
+        return self.packed
+
+    def __setstate__(self, packed: bytes) -> None:
+        unpickler = pickle.Unpickler(io.BytesIO(packed))
+        self.agent, self.generators, self.packed = unpickler.load(), unpickler.load(), packed
+        if hasattr(self.agent, "named_parameters"):
+            self.agent.eval()
+
+    @property
+    def is_copy(self) -> bool:
+        return self.packed is not None
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[Any]:
@@ -64,7 +78,7 @@ class _Pickler(cloudpickle.Pickler):
         if lineage & _BAGGAGE:
             return type(None), ()
         if _SB3_MODEL in lineage:
-            return object.__new__, (type(value),), vars(value) | {"env": None}
+            return object.__new__, (type(value),), vars(value) | {"env": value.get_vec_normalize_env()}
         if isinstance(value, np.random.Generator | np.random.RandomState | random.Random | spaces.Space) or (
             "torch._C.Generator" in lineage
         ):

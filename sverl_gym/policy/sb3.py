@@ -22,7 +22,8 @@ from sverl_gym.policy.torch_heads import ON_POLICY, Q_LEARNING, SOFT, TorchHeads
 from sverl_gym.policy.translation import translate
 
 _PROBES = 32
-_WEIGHTS_PER_MICROSECOND = 20_000
+_UNBOUNDED = 1e30  # envs have written "no bound" both as infinity and as the largest float
+_WEIGHTS_PER_MICROSECOND = 50_000
 _PIXELS_PER_MICROSECOND = 40
 
 
@@ -38,7 +39,7 @@ def sb3_policy(
     An agent that chooses its actions in a way of its own is asked through `predict`, and still lends its critic.
     """
     original = agent.policy if isinstance(agent, BaseAlgorithm) else agent
-    check_spaces(original, declared_space, actions.space)
+    check_spaces(original.observation_space, original.action_space, declared_space, actions.space)
     if not all(parameter.isfinite().all() for parameter in original.parameters()):
         raise InputError(
             "The agent's weights hold NaN or infinity, so it would give NaN actions. Its training diverged."
@@ -65,40 +66,40 @@ def sb3_policy(
     return Policy(actions, cost=_cost(heads), actor=reading.decide, memory_size=reference.memory_size, **facts)
 
 
-def check_spaces(policy: Any, observation_space: spaces.Space, action_space: spaces.Space) -> None:
-    """Refuse an env whose spaces are not those that the policy was trained on."""
-    if not _same_space(policy.observation_space, observation_space, bounds=False):
-        raise InputError(
-            f"The agent and the env do not match: the agent was trained on observations {policy.observation_space}, "
-            f"and the env shows {observation_space}. Pass the env with the wrappers that it had in training."
-        )
-    if not _same_space(policy.action_space, action_space, bounds=True):
-        raise InputError(
-            f"The agent and the env do not match: the agent was trained with actions {policy.action_space}, and the "
-            f"env takes {action_space}. Pass the env with the arguments and wrappers that it had in training."
-        )
-    if not _same_space(policy.observation_space, observation_space, bounds=True):
-        raise InputError(
-            f"The agent and the env do not match: the agent was trained on observations {policy.observation_space}, "
-            f"and the env's have other bounds, {observation_space}. Pass the env with the wrappers that it had in "
-            "training. If the observations do mean the same, load the agent with "
+def check_spaces(
+    trained_observations: spaces.Space, trained_actions: spaces.Space, observations: spaces.Space, actions: spaces.Space
+) -> None:
+    """Refuse an env whose spaces are not those that the agent was trained on."""
+    if not _same_space(trained_observations, observations, bounds=False):
+        problem, cure = f"on observations {trained_observations}, and the env shows {observations}", ""
+    elif not _same_space(trained_actions, actions, bounds=True):
+        problem, cure = f"with actions {trained_actions}, and the env takes {actions}", ""
+    elif not _same_space(trained_observations, observations, bounds=True):
+        problem = f"on observations {trained_observations}, and the env's have other bounds, {observations}"
+        cure = (
+            " If the observations do mean the same, load the agent with "
             'custom_objects={"observation_space": env.observation_space}.'
         )
+    else:
+        return
+    raise InputError(
+        f"The agent and the env do not match: the agent was trained {problem}. Pass the env with the arguments and "
+        f"wrappers that it had in training.{cure}"
+    )
 
 
 def _same_space(trained: Any, given: Any, bounds: bool) -> bool:
     if isinstance(trained, spaces.Dict) and isinstance(given, spaces.Dict):
         keys = set(trained.spaces)
         return keys == set(given.spaces) and all(_same_space(trained[key], given[key], bounds) for key in keys)
-    if isinstance(trained, spaces.Box) and isinstance(given, spaces.Box):
-        if is_image_space(trained):  # SB3 moves the channels to the front by itself
-            return is_image_space(given) and trained.shape in (given.shape, (given.shape[2], *given.shape[:2]))
-        if trained.shape != given.shape:
-            return False
-        return not bounds or (np.allclose(trained.low, given.low) and np.allclose(trained.high, given.high))
-    if isinstance(trained, spaces.Discrete) and isinstance(given, spaces.Discrete):
-        return bool(trained.n == given.n and trained.start == given.start)
-    return bool(trained == given)
+    if not isinstance(trained, spaces.Box) or not isinstance(given, spaces.Box):
+        return bool(trained == given)
+    if is_image_space(trained):  # SB3 moves the channels to the front by itself
+        return is_image_space(given) and trained.shape in (given.shape, (given.shape[2], *given.shape[:2]))
+    if trained.shape != given.shape:
+        return False
+    ours, theirs = (np.clip(np.array([box.low, box.high], float), -_UNBOUNDED, _UNBOUNDED) for box in (trained, given))
+    return not bounds or np.allclose(ours, theirs)
 
 
 def _private_network(policy: Any, device: str) -> Any:
@@ -110,7 +111,7 @@ def _private_network(policy: Any, device: str) -> Any:
         )
     private.agent.set_training_mode(False)
     try:
-        return private.agent.eval().to(device)
+        return private.agent.to(device)
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"The agent cannot be moved to device={device!r}: {error}") from None
 

@@ -137,7 +137,7 @@ def _activation(module: Any) -> Any:
         case nn.Tanh:
             return net.tanh
         case nn.ReLU:
-            return partial(net.clip, 0.0, np.inf)
+            return net.relu
         case nn.Hardtanh:
             return partial(net.clip, module.min_val, module.max_val)
         case nn.LeakyReLU:
