@@ -75,7 +75,8 @@ def _recodes(wrapper: gym.Wrapper) -> bool:
     if wrapper.observation_space != wrapper.env.observation_space:
         return True
     layout = Layout(wrapper.observation_space)
-    return tracing.trace_columns(wrapper, layout, layout)[0] != 0
+    sources = tracing.trace_columns(wrapper, layout, layout)
+    return isinstance(wrapper, gym.ObservationWrapper) if sources is None else bool(sources[0] < 0)
 
 
 def _declared(layer: Any, layout: Layout) -> Labels | None:
@@ -96,7 +97,8 @@ def _declared(layer: Any, layout: Layout) -> Labels | None:
 
 def _fresh(layer: Any, layout: Layout) -> Labels:
     """What the space alone suggests."""
-    owner, names, board = np.empty(layout.n_columns, int), [], None
+    owner, board = np.empty(layout.n_columns, int), None
+    names: list[str] = []
     for leaf in layout.leaves:
         indices: Iterable[tuple[int, ...]]
         if leaf.is_image:
@@ -134,10 +136,13 @@ def _followed(wrapper: gym.Wrapper, labels: Labels, inner: Layout, outer: Layout
     if outer.columns.pixel.all():
         return fresh
     library_name = tracing.library_name(wrapper)
+    sources: np.ndarray | None
     if library_name == "FlattenObservation":
         sources = np.repeat(np.arange(inner.n_columns), np.concatenate([_flat_widths(leaf) for leaf in inner.leaves]))
     else:
         sources = tracing.trace_columns(wrapper, inner, outer)
+    if sources is None:
+        return fresh
     new = (sources < 0) | outer.columns.pixel
     names = fresh.names
     if library_name in _TIME_WRAPPERS and new.sum() == 1:

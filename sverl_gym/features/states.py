@@ -186,7 +186,7 @@ def _part(layout: Layout, leaf: Leaf, value: Any, subject: str) -> Any:
             if not isinstance(value, Mapping) or key not in value:
                 got = f"has the keys {list(value)}" if isinstance(value, Mapping) else f"is {reprlib.repr(value)}"
                 raise InputError(f"{subject} {got}, and the env shows a dict with the keys {list(space.spaces)}.")
-        elif not (isinstance(value, Sequence) or getattr(value, "ndim", 0)) or len(value) != len(space):
+        elif not (isinstance(value, Sequence) or len(getattr(value, "shape", ()))) or len(value) != len(space):
             raise InputError(f"{subject} is {reprlib.repr(value)}, and the env shows a tuple of {len(space)} parts.")
         value, space = value[key], space[key]
     return value

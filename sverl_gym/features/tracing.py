@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -72,17 +73,20 @@ def keeps_actions(wrapper: gym.Wrapper, inner: Layout | None) -> bool:
     return _play(wrapper, stand_in) is not None and stand_in.obeyed
 
 
-def trace_columns(wrapper: gym.Wrapper, inner: Layout, outer: Layout) -> np.ndarray:
-    """For each column that the wrapper puts out, the inner column that it repeats, now or some steps later, or -1."""
+def trace_columns(wrapper: gym.Wrapper, inner: Layout, outer: Layout) -> np.ndarray | None:
+    """For each column that the wrapper puts out, the inner column that it repeats, now or some steps later, or -1.
+
+    None if the wrapper does not work without its real env.
+    """
     lags = max(_USUAL_LAGS, int(getattr(wrapper, "stack_size", 0)))
     stand_in = _StandIn(wrapper.env, inner, _STEPS_COMPARED + lags)
-    sources = np.full(outer.n_columns, -1)
     if (observations := _play(wrapper, stand_in)) is None:
-        return sources
+        return None
     try:
         seen = outer.encode_many(observations[-_STEPS_COMPARED:])
     except (ValueError, TypeError, KeyError):
-        return sources
+        return None
+    sources = np.full(outer.n_columns, -1)
     if inner.n_columns == 1 and outer.n_columns > 1 and _is_one_hot(seen):
         return np.zeros_like(sources)
     prints, firsts = np.unique(_fingerprints(seen), return_index=True)  # a second copy of a column is a new feature
@@ -116,11 +120,11 @@ class _StandIn(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
-        return self.observations[0], {}
+        return self.observations[0], defaultdict(float)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         self.obeyed &= np.array_equal(action, self.actions[self.time - 1])
-        return self.observations[self.time], 0.0, False, False, {}
+        return self.observations[self.time], 0.0, False, False, defaultdict(float)
 
     def schedule(self) -> Iterator[Any]:
         """The actions to send in. Each moves the clock on by one, however often a wrapper repeats it."""
@@ -136,7 +140,7 @@ def _play(wrapper: gym.Wrapper, stand_in: _StandIn) -> list[Any] | None:
             double = copy.deepcopy(wrapper, {id(layer): stand_in for layer in layers(wrapper.env)})
             double.reset(seed=0)
             return [copy.deepcopy(double.step(action)[0]) for action in stand_in.schedule()]
-    except Exception:
+    except Exception:  # this runs the user's code, which can raise anything
         return None
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from sverl_gym.errors import InputError
 from sverl_gym.features import Actions
 from sverl_gym.policy.distributions import Choices, Distribution, Gaussian, greedy, softmax
-from sverl_gym.policy.policy import Optional, in_chunks
+from sverl_gym.policy.policy import MaybeArray, in_chunks
 
 _ILLEGAL_LOGIT = -1e8  # as in sb3-contrib, so that a mask with nothing legal gives even odds
 
@@ -20,10 +20,10 @@ class Heads(Protocol):
 
     chunk_size: int
 
-    def actor(self, rows: np.ndarray, memory: Optional) -> tuple[np.ndarray, Optional, Optional]:
+    def actor(self, rows: np.ndarray, memory: MaybeArray) -> tuple[np.ndarray, MaybeArray, MaybeArray]:
         """Logits, Q-values or a Gaussian's mean; the Gaussian's spread if it is to be sampled; the next memory."""
 
-    def critic(self, rows: np.ndarray, memory: Optional, scaled_actions: Optional) -> tuple[np.ndarray]:
+    def critic(self, rows: np.ndarray, memory: MaybeArray, scaled_actions: MaybeArray) -> tuple[np.ndarray]:
         """V, or Q at actions scaled to [-1, 1]: `(m, number of estimates)`."""
 
 
@@ -43,7 +43,9 @@ class Reading:
     pessimistic: bool
     """Whether the critic's estimates are combined by their minimum, and not by their mean."""
 
-    def decide(self, rows: np.ndarray, legal: Optional, memory: Optional, seed: Any) -> tuple[Distribution, Optional]:
+    def decide(
+        self, rows: np.ndarray, legal: MaybeArray, memory: MaybeArray, seed: Any
+    ) -> tuple[Distribution, MaybeArray]:
         actions = self.actions
         scores, std, memory = self._actor(rows, memory)
         if actions.continuous:
@@ -59,19 +61,19 @@ class Reading:
             return best, memory
         return Choices(actions, (1 - self.epsilon) * best.outputs() + self.epsilon / actions.n_outputs), memory
 
-    def state_value(self, rows: np.ndarray, legal: Optional, memory: Optional) -> np.ndarray:
+    def state_value(self, rows: np.ndarray, legal: MaybeArray, memory: MaybeArray) -> np.ndarray:
         return self._critic(rows, memory, None)
 
     def q_of_each_action(self, rows: np.ndarray, *_: Any) -> np.ndarray:
         return self._actor(rows, None)[0]
 
-    def q_of_best_action(self, rows: np.ndarray, legal: Optional, memory: Optional) -> np.ndarray:
+    def q_of_best_action(self, rows: np.ndarray, legal: MaybeArray, memory: MaybeArray) -> np.ndarray:
         q = self.q_of_each_action(rows)
         if legal is not None:
             q = np.where(legal | ~legal.any(axis=1, keepdims=True), q, -np.inf)
         return q.max(axis=1)
 
-    def q_of_given_action(self, rows: np.ndarray, memory: Optional, taken: Any) -> np.ndarray:
+    def q_of_given_action(self, rows: np.ndarray, memory: MaybeArray, taken: Any) -> np.ndarray:
         low, high = self.actions.space.low.ravel(), self.actions.space.high.ravel()
         return self._critic(rows, None, 2 * (taken - low) / (high - low) - 1)[:, None]
 
@@ -79,7 +81,7 @@ class Reading:
         mean = self._actor(rows, None)[0]
         return self._critic(rows, None, np.tanh(mean) if self.tanh else mean)
 
-    def _actor(self, rows: np.ndarray, memory: Optional) -> tuple[np.ndarray, Optional, Optional]:
+    def _actor(self, rows: np.ndarray, memory: MaybeArray) -> tuple[np.ndarray, MaybeArray, MaybeArray]:
         scores, std, memory = in_chunks(self.heads.actor, self.heads.chunk_size, rows, memory)
         if np.isnan(scores.max()):
             row = rows[np.isnan(scores).any(axis=1).argmax()]
@@ -87,7 +89,7 @@ class Reading:
             raise InputError(f"The agent's network gave NaN at the observation {shown}. Check the env's observations.")
         return scores, std, memory
 
-    def _critic(self, rows: np.ndarray, memory: Optional, scaled_actions: Optional) -> np.ndarray:
+    def _critic(self, rows: np.ndarray, memory: MaybeArray, scaled_actions: MaybeArray) -> np.ndarray:
         if scaled_actions is not None:
             scaled_actions = scaled_actions.astype(np.float32)
         (estimates,) = in_chunks(self.heads.critic, self.heads.chunk_size, rows, memory, scaled_actions)

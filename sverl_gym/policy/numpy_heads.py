@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sverl_gym.policy.policy import Optional
+from sverl_gym.policy.policy import MaybeArray
 
 Layer = Callable[[np.ndarray], np.ndarray]
 """Maps `(m, inputs)` to `(m, outputs)` in float32, and leaves its input as it is."""
@@ -106,11 +106,11 @@ class NumpyHeads:
         widest = max(max(layer.weight.shape) for layer in (*self.body, self.scores))
         self.chunk_size = max(512, _ACTIVATIONS_IN_CACHE // widest)
 
-    def actor(self, rows: np.ndarray, memory: Optional) -> tuple[np.ndarray, Optional, None]:
+    def actor(self, rows: np.ndarray, memory: MaybeArray) -> tuple[np.ndarray, MaybeArray, None]:
         latent = _through(self.body, self._features(rows))
         return self.scores(latent), self.spread(latent) if self.spread else None, None
 
-    def critic(self, rows: np.ndarray, memory: Optional, scaled_actions: Optional) -> tuple[np.ndarray]:
+    def critic(self, rows: np.ndarray, memory: MaybeArray, scaled_actions: MaybeArray) -> tuple[np.ndarray]:
         x = self._features(rows)
         if scaled_actions is not None:
             x = np.concatenate([x, scaled_actions], axis=1)

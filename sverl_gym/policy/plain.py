@@ -17,7 +17,7 @@ from sverl_gym.errors import InputError, SverlError
 from sverl_gym.features import Actions, Layout
 from sverl_gym.policy.answers import read_actions, read_numbers, read_probabilities
 from sverl_gym.policy.distributions import Choices, Chosen
-from sverl_gym.policy.policy import Optional, Policy, in_chunks
+from sverl_gym.policy.policy import MaybeArray, Policy, in_chunks
 from sverl_gym.policy.private import PrivateAgent
 from sverl_gym.policy.tables import Table
 
@@ -69,14 +69,16 @@ class UserCode:
     deterministic: bool
     _batching: str | None = None
 
-    def function(self, rows: np.ndarray, legal: Optional, memory: Optional, seed: int | None) -> tuple[Chosen, None]:
+    def function(
+        self, rows: np.ndarray, legal: MaybeArray, memory: MaybeArray, seed: int | None
+    ) -> tuple[Chosen, None]:
         def ask(agent: Any, rows: np.ndarray) -> np.ndarray:
             answers = [_own(agent(observation)) for observation in self.layout.decode_each(rows)]
             return read_actions(self.actions, answers, len(rows)).chosen
 
         return Chosen(self.actions, self._run(ask, seed, rows)), None
 
-    def predict(self, rows: np.ndarray, legal: Optional, memory: Optional, seed: int | None) -> tuple[Chosen, None]:
+    def predict(self, rows: np.ndarray, legal: MaybeArray, memory: MaybeArray, seed: int | None) -> tuple[Chosen, None]:
         if self._batching is None:
             self._batching = self._find_batching(rows, legal)
         return Chosen(self.actions, self._run(partial(self._predict, self._batching), seed, rows, legal)), None
@@ -93,10 +95,10 @@ class UserCode:
 
         return self._run(ask, None, rows)[:, 0]
 
-    def q_values(self, rows: np.ndarray, memory: Optional, taken: Optional) -> np.ndarray:
+    def q_values(self, rows: np.ndarray, memory: MaybeArray, taken: MaybeArray) -> np.ndarray:
         width = 1 if self.actions.continuous else self.actions.n_outputs
 
-        def ask(agent: Any, rows: np.ndarray, taken: Optional) -> np.ndarray:
+        def ask(agent: Any, rows: np.ndarray, taken: MaybeArray) -> np.ndarray:
             space = self.actions.space
             extra = [] if taken is None else [taken.astype(space.dtype).reshape(len(rows), *space.shape)]
             answers = agent.q_values(self._batch(rows), *extra)
@@ -107,7 +109,7 @@ class UserCode:
     def _batch(self, rows: np.ndarray) -> Any:
         return self.layout.decode_batch(rows.copy())  # the agent may write into what it is given
 
-    def _run(self, ask: Any, seed: int | None, rows: np.ndarray, *others: Optional) -> np.ndarray:
+    def _run(self, ask: Any, seed: int | None, rows: np.ndarray, *others: MaybeArray) -> np.ndarray:
         """Without a seed, any randomness depends on the rows alone, and so not on which worker is asked."""
         with self.private.seeded(zlib.crc32(rows.tobytes()) if seed is None else seed) as agent:
             try:
@@ -121,7 +123,7 @@ class UserCode:
                     "belongs to this env."
                 ) from error
 
-    def _predict(self, batching: str, agent: Any, rows: np.ndarray, legal: Optional) -> np.ndarray:
+    def _predict(self, batching: str, agent: Any, rows: np.ndarray, legal: MaybeArray) -> np.ndarray:
         accepted = inspect.signature(agent.predict).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
         options = {"deterministic": self.deterministic} if takes_any or "deterministic" in accepted else {}
@@ -139,7 +141,7 @@ class UserCode:
             answers = [call(self._batch(rows[i : i + 1]), slice(i, i + 1)) for i in range(len(rows))]
         return read_actions(self.actions, answers, len(rows)).chosen
 
-    def _find_batching(self, rows: np.ndarray, legal: Optional) -> str:
+    def _find_batching(self, rows: np.ndarray, legal: MaybeArray) -> str:
         """SB3's `predict` takes a batch, but its imitations often take one observation, or a batch of just one."""
         failures = {}
         for batching in ("batch", "single", "batch of one"):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,15 +11,14 @@ from sverl_gym.errors import InputError
 from sverl_gym.features import Actions
 from sverl_gym.policy.distributions import Choices, Chosen, Distribution
 
-Optional = np.ndarray | None
+MaybeArray = np.ndarray | None
 
 _REPEATS = 12
 _CALLS_TO_FIND_RANDOMNESS = 1000
 
 
-class Actor(Protocol):
-    def __call__(self, rows: np.ndarray, legal: Optional, memory: Optional, seed: Any) -> tuple[Distribution, Optional]:
-        """What the agent may do at each row, and its next memory. `seed` is for code with randomness of its own."""
+Actor = Callable[[np.ndarray, MaybeArray, MaybeArray, int | None], tuple[Distribution, MaybeArray]]
+"""From rows, masks, memory and a seed for code with randomness of its own: what the agent may do, and its memory."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +34,8 @@ class Policy:
     cost: float
     """Rough microseconds per row in a large batch, from the agent's size and not from a clock."""
     actor: Actor
-    state_critic: Callable[[np.ndarray, Optional, Optional], np.ndarray] | None = None
-    action_critic: Callable[[np.ndarray, Optional, Optional], np.ndarray] | None = None
+    state_critic: Callable[[np.ndarray, MaybeArray, MaybeArray], np.ndarray] | None = None
+    action_critic: Callable[[np.ndarray, MaybeArray, MaybeArray], np.ndarray] | None = None
     opaque: bool = False
     """The agent only hands back actions, so it may be random without saying so: see `varies`."""
     portable: bool = True
@@ -55,7 +53,7 @@ class Policy:
     def has_q(self) -> bool:
         return self.action_critic is not None
 
-    def outputs(self, rows: np.ndarray, legal: Optional = None, memory: Optional = None) -> np.ndarray:
+    def outputs(self, rows: np.ndarray, legal: MaybeArray = None, memory: MaybeArray = None) -> np.ndarray:
         """Action probabilities, or for a Box the expected action that the env receives: `(m, n_outputs)`.
 
         An opaque agent is asked once per row, so for one that varies this is a draw and not an expectation.
@@ -65,8 +63,8 @@ class Policy:
         return self._decide(rows, legal, memory, None)[0].outputs()
 
     def act(
-        self, rows: np.ndarray, rng: np.random.Generator, legal: Optional = None, memory: Optional = None
-    ) -> tuple[np.ndarray, Optional]:
+        self, rows: np.ndarray, rng: np.random.Generator, legal: MaybeArray = None, memory: MaybeArray = None
+    ) -> tuple[np.ndarray, MaybeArray]:
         """Actions `(m, *space.shape)` as the env takes them, and the next memory. All randomness comes from `rng`."""
         space = self.actions.space
         if not len(rows):
@@ -75,14 +73,14 @@ class Policy:
         distribution, memory = self._decide(rows, legal, memory, seed)
         return distribution.sample(rng).astype(space.dtype, copy=False).reshape(len(rows), *space.shape), memory
 
-    def value(self, rows: np.ndarray, legal: Optional = None, memory: Optional = None) -> np.ndarray:
+    def value(self, rows: np.ndarray, legal: MaybeArray = None, memory: MaybeArray = None) -> np.ndarray:
         """The critic's value of each row `(m,)`, in its own units."""
         if self.state_critic is None:
             raise InputError(f"The agent ({self.name}) has no critic that values states.")
         return self._finite(self.state_critic(rows, legal, memory)) if len(rows) else np.zeros(0)
 
     def q_values(
-        self, rows: np.ndarray, legal: Optional = None, memory: Optional = None, actions: Optional = None
+        self, rows: np.ndarray, legal: MaybeArray = None, memory: MaybeArray = None, actions: MaybeArray = None
     ) -> np.ndarray:
         """The critic's value of every action `(m, A)`, legal or not.
 
@@ -97,7 +95,7 @@ class Policy:
             actions = np.broadcast_to(taken.reshape(-1, self.actions.size), (len(rows), self.actions.size))
         return self._finite(self.action_critic(rows, memory, actions))
 
-    def varies(self, rows: np.ndarray, legal: Optional = None) -> bool:
+    def varies(self, rows: np.ndarray, legal: MaybeArray = None) -> bool:
         """Whether an opaque agent answers differently when asked again about these rows.
 
         About a thousand answers are compared, so randomness much rarer than that can pass unseen.
@@ -112,8 +110,8 @@ class Policy:
         return not all(np.array_equal(first, other) for other in others)
 
     def _decide(
-        self, rows: np.ndarray, legal: Optional, memory: Optional, seed: int | None
-    ) -> tuple[Distribution, Optional]:
+        self, rows: np.ndarray, legal: MaybeArray, memory: MaybeArray, seed: int | None
+    ) -> tuple[Distribution, MaybeArray]:
         if legal is None:
             return self.actor(rows, None, memory, seed)
         legal = np.asarray(legal, bool)
@@ -133,7 +131,7 @@ class Policy:
         return values.astype(float)
 
 
-def in_chunks(function: Callable[..., tuple], size: int, rows: np.ndarray, *others: Optional) -> tuple:
+def in_chunks(function: Callable[..., tuple], size: int, rows: np.ndarray, *others: MaybeArray) -> tuple:
     """`function(rows, *others)`, computed `size` rows at a time. It returns a tuple of arrays or Nones."""
     if len(rows) <= size:
         return function(rows, *others)

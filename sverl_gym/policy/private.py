@@ -31,7 +31,8 @@ class PrivateAgent:
     """Holds `agent`: a copy of the user's, or the user's own if that cannot be pickled."""
 
     def __init__(self, agent: Any) -> None:
-        self.agent, self.generators = agent, []
+        self.agent = agent
+        self.generators: list[Any] = []
         self.packed: bytes | None = None
         with suppress(Exception):  # pickling runs the user's code, which can raise anything
             file = io.BytesIO()

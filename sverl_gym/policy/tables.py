@@ -23,10 +23,10 @@ class Table:
         self.places: dict[bytes, int] | None = None
         self.default_place = -1
         self.entries = self._from_dict(table) if isinstance(table, Mapping) else self._from_array(table)
-        self.holds_actions = self.entries.shape[1] == actions.size
+        self.holds_actions = self.entries.shape[1] == actions.size and not actions.binary
         # Tables often hold zeros or NaN for states that never need an action, such as terminal ones.
         self.filled = ~np.isnan(self.entries).all(axis=1)
-        if not self.holds_actions:
+        if not self.holds_actions and not actions.binary:
             self.filled &= self.entries.any(axis=1)
         if not self.filled.any():
             raise InputError("The agent's table holds nothing but zeros or NaN.")
@@ -72,9 +72,14 @@ class Table:
             )
         return array.reshape(count, -1)
 
+    def _unflattened(self, key: Any) -> Any:
+        """A board is usually made hashable by flattening it into a tuple."""
+        shape = self.layout.space.shape or ()
+        return np.reshape(key, shape) if len(shape) > 1 and np.shape(key) == (self.layout.n_columns,) else key
+
     def _from_dict(self, table: Mapping) -> np.ndarray:
         try:
-            rows = np.stack([read_state(self.layout, key) for key in table])
+            rows = np.stack([read_state(self.layout, self._unflattened(key)) for key in table])
         except ValueError as error:
             raise InputError(f"The agent is a dict, so it needs observations of this env as keys. {error}") from None
         self.places = {key: place for place, key in enumerate(self._keys(rows))}

@@ -9,7 +9,7 @@ import torch
 
 from sverl_gym.features import Layout
 from sverl_gym.policy.plain import chunk_size
-from sverl_gym.policy.policy import Optional
+from sverl_gym.policy.policy import MaybeArray
 
 # sb3-contrib is optional, and its policies share no useful base classes, so they are known by name.
 _FAMILIES = {
@@ -50,7 +50,7 @@ class TorchHeads:
         lstms = (policy.lstm_actor, policy.lstm_critic) if self.family == "recurrent" else ()
         self.memory_size = sum(2 * lstm.num_layers * lstm.hidden_size for lstm in lstms if lstm is not None)
 
-    def actor(self, rows: np.ndarray, memory: Optional) -> tuple[np.ndarray, Optional, Optional]:
+    def actor(self, rows: np.ndarray, memory: MaybeArray) -> tuple[np.ndarray, MaybeArray, MaybeArray]:
         with torch.no_grad():
             observations = self._tensors(rows)
             if self.family == "recurrent":
@@ -61,7 +61,7 @@ class TorchHeads:
                 memory = None
         return scores.cpu().numpy(), std.cpu().numpy() if self.with_spread and std is not None else None, memory
 
-    def critic(self, rows: np.ndarray, memory: Optional, scaled_actions: Optional) -> tuple[np.ndarray]:
+    def critic(self, rows: np.ndarray, memory: MaybeArray, scaled_actions: MaybeArray) -> tuple[np.ndarray]:
         policy = self.policy
         with torch.no_grad():
             observations = self._tensors(rows)
@@ -94,7 +94,7 @@ class TorchHeads:
             return policy.actor(observations), None
         return policy.action_net(policy.extract_features(observations, policy.features_extractor)), None
 
-    def _states(self, memory: Optional, count: int) -> list[tuple[torch.Tensor, ...]]:
+    def _states(self, memory: MaybeArray, count: int) -> list[tuple[torch.Tensor, ...]]:
         """Each LSTM's `(h, c)`, with one lane per row: SB3 would read fewer lanes as longer sequences."""
         lstm = self.policy.lstm_actor
         flat = torch.zeros(count, self.memory_size) if memory is None else torch.tensor(memory, dtype=torch.float32)

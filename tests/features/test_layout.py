@@ -71,6 +71,16 @@ def test_renumbered_states_are_not_split():
     assert find_features(env, find_layout(env)).names == ("obs",)
 
 
+def test_a_wrapper_that_needs_the_real_taxi_leaves_its_parts():
+    class Shaped(gym.Wrapper):
+        def reset(self, **options):
+            state, info = self.env.reset(**options)
+            self.first_row = next(iter(self.unwrapped.decode(state)))
+            return state, info
+
+    assert find_layout(Shaped(gym.make("Taxi-v4"))).n_columns == 4
+
+
 def test_text_is_refused_with_the_way_out():
     with pytest.raises(InputError, match=r"'mission'.*FilterObservation"):
         Layout(spaces.Dict({"mission": spaces.Text(5), "x": spaces.Discrete(2)}))

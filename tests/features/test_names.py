@@ -6,21 +6,14 @@ from gymnasium import spaces, wrappers
 from sverl_gym.features import find_actions, find_features, find_layout
 
 CARTPOLE = ("cart_position", "cart_velocity", "pole_angle", "pole_angular_velocity")
-ROBOTS = "Hopper Walker2d HalfCheetah Swimmer Ant Humanoid HumanoidStandup Reacher Pusher InvertedPendulum"
-NAMED = [
-    *[
-        "CartPole-v1",
-        "MountainCar-v0",
-        "MountainCarContinuous-v0",
-        "Pendulum-v1",
-        "Acrobot-v1",
-        "Blackjack-v1",
-        "Taxi-v4",
-    ],
-    *["FrozenLake-v1", "CliffWalking-v1", "LunarLander-v3", "LunarLanderContinuous-v3", "BipedalWalker-v3"],
-    *(f"{robot}-v{version}" for robot in [*ROBOTS.split(), "InvertedDoublePendulum"] for version in (4, 5)),
-]
-NAMED.remove("Pusher-v4")  # it needs MuJoCo 2
+ROBOTS = (
+    "Hopper Walker2d HalfCheetah Swimmer Ant Humanoid HumanoidStandup Reacher InvertedPendulum InvertedDoublePendulum"
+)
+OTHERS = (
+    "CartPole-v1 MountainCar-v0 MountainCarContinuous-v0 Pendulum-v1 Acrobot-v1 Blackjack-v1 Taxi-v4 FrozenLake-v1 "
+    "CliffWalking-v1 LunarLander-v3 LunarLanderContinuous-v3 BipedalWalker-v3 Pusher-v5"
+)
+NAMED = OTHERS.split() + [f"{robot}-v{version}" for robot in ROBOTS.split() for version in (4, 5)]
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*out of date")
 

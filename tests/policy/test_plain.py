@@ -190,6 +190,12 @@ def test_tables_of_every_form():
         assert not policy.opaque and (policy.outputs(rows) == probs).all() and (act(policy, rows) == choices).all()
 
 
+def test_a_table_keyed_by_flattened_boards_may_hold_probabilities_of_switches():
+    layout = Layout(spaces.Box(-1, 1, (2, 2), np.int8))
+    policy = read({(0, 1, -1, 0): [0.2, 1], (0, 0, 0, 0): [0, 0]}, spaces.MultiBinary(2), layout)
+    assert policy.outputs(layout.encode_many([[[0, 0], [0, 0]], [[0, 1], [-1, 0]]])).tolist() == [[0, 0], [0.2, 1]]
+
+
 def test_states_missing_from_a_table_are_an_error_only_when_reached():
     layout = Layout(spaces.Discrete(3, start=1))
     for table in ({1: 1, 2: 0}, [[0, 1], [1, 0], [0, 0]], [1, 0, np.nan]):
