@@ -8,6 +8,8 @@ from functools import cache, cached_property
 
 import numpy as np
 
+from sverl_gym.equations.renewal import expectation
+
 _MOST_TABLE_CELLS = 2**25
 _CELLS_PER_BATCH = 2**21
 
@@ -39,7 +41,7 @@ class Candidates:
     agree: np.ndarray
     """`(N, n)`: the features in which each state equals the explained one."""
     outputs: np.ndarray
-    """`(N, k)`, finite."""
+    """`(N, k)`. A NaN spoils only the means that it is part of."""
     weights: np.ndarray
     """`(N,)`, or `(N, k)` to weigh the states differently for each output. They need not sum to one."""
 
@@ -53,7 +55,8 @@ class Candidates:
         else:
             differ = (~self.agree).T.astype(np.float32)
             batches = np.array_split(coalitions, 1 + len(coalitions) * count // _CELLS_PER_BATCH)
-            totals = np.concatenate([(batch.astype(np.float32) @ differ == 0) @ self._terms for batch in batches])
+            fits = (batch.astype(np.float32) @ differ == 0 for batch in batches)
+            totals = np.concatenate([expectation(fit.astype(float), self._terms) for fit in fits])
         return totals[:, : self.outputs.shape[1]], totals[:, self.outputs.shape[1] :]
 
     @cached_property
