@@ -54,7 +54,7 @@ def _cells(observations: Any) -> tuple[np.ndarray, ...]:
     return tuple(np.clip((np.asarray(observations, float).T + 1) * (_CELLS / 2), 0, _CELLS - 1).astype(int))
 
 
-class Shapes(gym.Env[np.ndarray, int]):
+class Shapes(gym.Env):
     """Name the label of each point, where the points come from "islands", a "ring" or "checkers"."""
 
     def __init__(self, shape: str = "ring") -> None:

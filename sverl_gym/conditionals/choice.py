@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +15,10 @@ from sverl_gym.conditionals.empirical import MOST_INDEX_BYTES, Empirical, distin
 from sverl_gym.conditionals.gaussians import n_products
 from sverl_gym.conditionals.interface import Conditional, Source, Trainable, Visits, thin
 from sverl_gym.conditionals.marginal import Marginal
-from sverl_gym.conditionals.mixture import Mixture, Structure
+from sverl_gym.conditionals.mixture import Block, Mixture, Structure
 from sverl_gym.conditionals.neighbours import Neighbours, Summary
 from sverl_gym.conditionals.scoring import Judge, clearly_lower
-from sverl_gym.conditionals.structure import MOST_REAL_COLUMNS, independent_blocks, one_block, size_blocks
+from sverl_gym.conditionals.structure import MOST_REAL_COLUMNS, independent_blocks, size_blocks
 from sverl_gym.conditionals.vae import Vae
 from sverl_gym.errors import InputError, TooLargeError
 
@@ -26,7 +27,8 @@ _MOST_LEVELS = 64
 _HELD_OUT_STATES = 8192
 _TOLERABLY_UNMATCHED = 0.25
 _STATES_FOR_A_VAE = 2000
-_GAIN_THAT_PAYS = 0.95
+_GAIN_THAT_PAYS = 0.98
+_NARROW = 32
 
 
 @dataclass(frozen=True)
@@ -67,15 +69,19 @@ class Contest:
             return self.empirical(), "The states recur, so they can be counted."
         if self._source.columns.pixel.any():
             return self.neighbours(), "The observation holds images."
-        best = self.mixture() if self._fits_mixture else None
-        rivals = [self.neighbours(), *([self.empirical()] if self.countable else [])]
-        for rival in rivals:
-            if best is None or _pays(rival, best):
-                best = rival
-        assert best is not None
-        # Where plain copying beats the mixture, the states have a shape that a network might learn better.
-        if best.name == "neighbours" and self._suits_vae and _pays(vae := self.vae(), best):
-            best = vae
+        if self._fits_mixture and self._widest <= _NARROW and not self.countable:
+            return (
+                self.mixture(),
+                "Few columns depend on each other, and on such states a mixture is the most accurate.",
+            )
+        best = self.mixture() if self._fits_mixture else self.neighbours()
+        if best.name == "mixture":
+            best = _better(self.neighbours(), best)
+        if self.countable:
+            best = _better(self.empirical(), best)
+        elif best.name == "neighbours" and self._narrow_enough and len(self._train) >= _STATES_FOR_A_VAE:
+            # Plain copying beat the mixture, so the states have a shape that a network might learn better.
+            best = _better(self.vae(), best)
         return best, f"No other sampler tried ({', '.join(self.scores)}) had a clearly lower held-out error."
 
     def empirical(self) -> Candidate:
@@ -100,34 +106,31 @@ class Contest:
         return self._record(min(tries, key=lambda candidate: candidate.score))
 
     def mixture(self) -> Candidate:
-        """Try plain and normal scores, then whether keeping the blocks apart lost a dependence among three or more."""
+        """On plain scores, unless normal scores need only one Gaussian or have a clearly lower held-out error."""
         if not self._fits_mixture:
             raise TooLargeError(
-                f"The mixture takes {MOST_MODELLED_COLUMNS:,} columns, of which {MOST_REAL_COLUMNS} real ones may "
-                f"depend on each other; this observation has {len(self._source.owner):,}. Use conditional='auto'."
+                f"The mixture takes at most {MOST_REAL_COLUMNS} real columns that depend on each other, and these "
+                f"states have {self._widest:,}. Use conditional='auto'."
             )
-        warps = (False, True) if len(self._kinds.real) else (False,)
-        structures = [self._sized(Structure(self._kinds, warped, self._blocks)) for warped in warps]
-        structures.sort(key=lambda structure: sum(block.n_components for block in structure.blocks))
-        best, structure = _first_unless_beaten((self._try_mixture(one), one) for one in structures)
-        if len(self._blocks) > 1 and len(self._kinds.real) <= MOST_REAL_COLUMNS:
-            joint = self._try_mixture(self._sized(replace(structure, blocks=one_block(self._kinds))))
-            best = joint if _pays(joint, best) else best
-        return self._record(best)
+        plain = self._sized(normal_scores=False)
+        if plain.is_gaussian or not len(self._kinds.real):
+            return self._try_mixture(plain)
+        warped = self._sized(normal_scores=True)
+        if warped.is_gaussian:
+            return self._try_mixture(warped)
+        return self._record(_better(self._try_mixture(warped), self._try_mixture(plain), share=1.0))
 
     def vae(self) -> Candidate:
-        if len(self._source.owner) > MOST_MODELLED_COLUMNS:
-            raise TooLargeError(
-                f"The VAE takes {MOST_MODELLED_COLUMNS:,} columns, and this observation has "
-                f"{len(self._source.owner):,}. Use conditional='auto'."
-            )
-        candidate = self._try("vae", partial(_fit_vae, self._kinds, self._source.owner, self._device), 4.0)
+        normal_scores = self._fits_mixture and self._sized(normal_scores=True).is_gaussian
+        candidate = self._try(
+            "vae", partial(_fit_vae, self._kinds, normal_scores, self._source.owner, self._device), 4.0
+        )
         return replace(candidate, seeded=True, fit_seconds=5.0)
 
     @cached_property
     def countable(self) -> bool:
         """Whether every column takes few values, also where the agent does not go, and the states fit in an index."""
-        if self._source.columns.pixel.any() or len(self._source.owner) > MOST_MODELLED_COLUMNS:
+        if self._source.columns.pixel.any() or not self._narrow_enough:
             return False
         rows = np.vstack([self._train.rows, self._held_out])
         if not self._few_values(rows) or not self._few_values(np.vstack([rows, self._explored])):
@@ -154,32 +157,36 @@ class Contest:
 
     @cached_property
     def _kinds(self) -> Kinds:
-        return Kinds.find(self._source.columns, self._pooled.rows)
+        kinds = Kinds.find(self._source.columns, self._pooled.rows)
+        fractional = kinds.categorical[~kinds.whole[kinds.categorical]]
+        # A deterministic agent repeats a few values even of a continuous column. Exploring shows that there are more.
+        return kinds.with_real([c for c in fractional if len(np.unique(self._explored[:, c])) > _MOST_LEVELS])
 
     @cached_property
-    def _blocks(self) -> list:
+    def _blocks(self) -> list[Block]:
         return independent_blocks(self._kinds, self._pooled)
 
     @property
-    def _fits_mixture(self) -> bool:
-        if len(self._source.owner) > MOST_MODELLED_COLUMNS:
-            return False
-        return max(len(block.real) for block in self._blocks) <= MOST_REAL_COLUMNS
+    def _narrow_enough(self) -> bool:
+        return len(self._source.owner) <= MOST_MODELLED_COLUMNS
 
     @property
-    def _suits_vae(self) -> bool:
-        narrow = len(self._source.owner) <= MOST_MODELLED_COLUMNS
-        return narrow and not self.countable and len(self._train) >= _STATES_FOR_A_VAE
+    def _fits_mixture(self) -> bool:
+        return self._narrow_enough and max(len(block.real) for block in self._blocks) <= MOST_REAL_COLUMNS
 
-    def _sized(self, structure: Structure) -> Structure:
+    @property
+    def _widest(self) -> int:
+        return max(len(block.real) + len(block.categorical) for block in self._blocks)
+
+    def _sized(self, normal_scores: bool) -> Structure:
+        structure = Structure(self._kinds, normal_scores, self._blocks)
         return size_blocks(structure, self._train.rows, self._held_out, self._seed)
 
     def _try_mixture(self, structure: Structure) -> Candidate:
         blocks = structure.blocks
         size = sum(block.n_components * (n_products(len(block.real)) + len(block.categorical)) for block in blocks)
         candidate = self._try("mixture", partial(Mixture.fit, structure), len(self._source.owner) / 8 + size / 2000)
-        seeded = any(block.n_components > 1 for block in blocks)
-        return replace(candidate, seeded=seeded, fit_seconds=len(self._train) * (size + 5000) * 2e-9)
+        return replace(candidate, seeded=not structure.is_gaussian, fit_seconds=len(self._train) * size * 4e-9)
 
     def _try(self, name: str, fit: Callable[[Visits, int], Conditional], cost: float) -> Candidate:
         return self._record(Candidate(name, fit, self.judge.errors(fit(self._train, self._seed)), cost))
@@ -193,19 +200,12 @@ def _fit_marginal(visits: Visits, seed: int) -> Marginal:
     return Marginal(visits.rows)
 
 
-def _fit_vae(kinds: Kinds, owner: np.ndarray, device: str, visits: Visits, seed: int) -> Vae:
+def _fit_vae(*arguments: Any) -> Vae:
     from sverl_gym.conditionals.learning import fit_vae
 
-    return fit_vae(kinds, owner, device, visits, seed)
+    return fit_vae(*arguments)
 
 
-def _pays(rival: Candidate, holder: Candidate) -> bool:
-    return rival.score < _GAIN_THAT_PAYS * holder.score and clearly_lower(rival.errors, holder.errors)
-
-
-def _first_unless_beaten(entries: Iterable[tuple[Candidate, Structure]]) -> tuple[Candidate, Structure]:
-    best, *others = entries
-    for other in others:
-        if clearly_lower(other[0].errors, best[0].errors):
-            best = other
-    return best
+def _better(rival: Candidate, holder: Candidate, share: float = _GAIN_THAT_PAYS) -> Candidate:
+    """The rival if its error is clearly below this share of the holder's, and otherwise the holder."""
+    return rival if clearly_lower(rival.errors, share * holder.errors) else holder

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from sverl_gym.conditionals.storage import Stored
 from sverl_gym.conditionals.warp import Warp
+from sverl_gym.errors import TooLargeError
 from sverl_gym.features.layout import Columns
 
 MOST_MODELLED_COLUMNS = 1024
@@ -34,6 +35,11 @@ class Kinds:
         whole = columns.discrete | ((rows == np.rint(rows)).all(axis=0) & (counts > 1))
         few = (counts <= _MOST_CATEGORIES) & (whole | (counts * _REPEATS_OF_A_CATEGORY <= len(rows)))
         return cls(columns, np.flatnonzero((counts > 1) & ~few), np.flatnonzero((counts > 1) & few), whole)
+
+    def with_real(self, columns: list[int]) -> Kinds:
+        """These kinds, with some categorical columns taken as real."""
+        moved = np.array(columns, np.intp)
+        return replace(self, real=np.union1d(self.real, moved), categorical=np.setdiff1d(self.categorical, moved))
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +89,15 @@ class Coding(Stored):
         if len(self.categorical):
             drawn[:, self.categorical] = self.levels[np.arange(len(self.levels)), picks]
         return np.where(observed, rows, drawn)
+
+
+def check_width(name: str, n_columns: int) -> None:
+    """Refuse an observation too wide for the named model to code."""
+    if n_columns > MOST_MODELLED_COLUMNS:
+        raise TooLargeError(
+            f"conditional={name!r} takes {MOST_MODELLED_COLUMNS:,} columns, and this observation has {n_columns:,}. "
+            "Use conditional='auto'."
+        )
 
 
 def pick(weights: np.ndarray, luck: np.ndarray) -> np.ndarray:

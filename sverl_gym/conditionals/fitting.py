@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from sverl_gym.conditionals.choice import Candidate, Contest
+from sverl_gym.conditionals.coding import check_width
 from sverl_gym.conditionals.fitted import Fitted
 from sverl_gym.conditionals.interface import Conditional, Source, Trainable, Visits
 from sverl_gym.conditionals.replicates import fit_replicates, regroup
@@ -51,6 +52,8 @@ def fit_conditional(
     more states are collected if that is too much for `tolerance`. "surrogate" gets the sampler that "auto" would.
     """
     check_choice(choice)
+    if choice in ("mixture", "vae", "surrogate"):
+        check_width(choice, len(source.owner))
 
     def fit(visits: list[Visits], contest: Contest) -> Fitted:
         with one_thread():

@@ -40,6 +40,10 @@ class Visits(Stored):
     def __len__(self) -> int:
         return len(self.rows)
 
+    @property
+    def n_episodes(self) -> int:
+        return len(self._lengths())
+
     @classmethod
     def pool(cls, parts: Sequence[Visits]) -> Visits:
         """Several sets as one, with their episodes kept apart. A set that several replicates share counts once."""
@@ -61,7 +65,7 @@ class Visits(Stored):
         """About four fifths to fit on, and the rest to hold out. A handful of states has to serve as both."""
         if len(self) < 10:
             return self, self
-        held = self.folds(int(np.clip(len(self._lengths()), 5, 20))) % 5 == 2
+        held = self.folds(int(np.clip(self.n_episodes, 5, 20))) % 5 == 2
         return Visits(self.rows[~held], self.episodes[~held]), Visits(self.rows[held], self.episodes[held])
 
     def _lengths(self) -> np.ndarray:

@@ -20,6 +20,7 @@ from sverl_gym.workers import one_thread
 _WIDTH = 64
 _MOST_LATENT = 16
 _BETA = 0.05
+_WARM_UP = 300
 _BATCH = 256
 _UPDATES_PER_ROUND = 100
 _MOST_ROUNDS = 25
@@ -28,13 +29,13 @@ _HELD_OUT_ROWS = 4096
 _LEARNING_RATE = 8e-3
 
 Examples = Callable[[np.ndarray, np.ndarray], list[np.ndarray]]
-"""From rows and their masks to the arrays that a loss needs."""
+"""From states, given by their places among the visits, and masks to the arrays that a loss needs."""
 
 
-def fit_vae(kinds: Kinds, owner: np.ndarray, device: str, visits: Visits, seed: int) -> Vae:
+def fit_vae(kinds: Kinds, normal_scores: bool, owner: np.ndarray, device: str, visits: Visits, seed: int) -> Vae:
     """Maximise `E_q[log p(s | z)] - KL(q(z | s) || r(z | s_C)) - beta * KL(q(z | s) || N(0, I))`."""
     rng = np.random.default_rng(seed)
-    coding = Coding.fit(kinds, visits.rows, normal_scores=True)
+    coding = Coding.fit(kinds, visits.rows, normal_scores)
     n_real, n_levels = len(coding.real), coding.levels.size
     n_latent = int(np.clip(n_real + len(coding.categorical), 1, _MOST_LATENT))
     n_inputs = 2 * n_real + n_levels
@@ -44,7 +45,7 @@ def fit_vae(kinds: Kinds, owner: np.ndarray, device: str, visits: Visits, seed: 
         hidden = *coding.encode(rows, ~observed), ~observed[:, coding.real]
         return [masked_inputs(coding, rows, observed), *hidden, rng.standard_normal((len(rows), n_latent))]
 
-    def loss(networks: list[Network], batch: list[Tensor]) -> Tensor:
+    def loss(networks: list[Network], batch: list[Tensor], updates: float) -> Tensor:
         inputs, scores, categories, hidden, noise = batch
         model = Vae(coding, networks[1], networks[2], n_latent)
         mean, log_spread = gaussian(networks[0](torch.cat([scores, categories.flatten(1), inputs], 1)))
@@ -54,7 +55,9 @@ def fit_vae(kinds: Kinds, owner: np.ndarray, device: str, visits: Visits, seed: 
         log_r = (logits.log_softmax(1) + _log_normal(latent[:, None], *modes).sum(2)).logsumexp(1)
         *real, logits = model.decode(torch.cat([latent, inputs], 1))
         log_p = (_log_normal(scores, *real) * hidden).sum(1) + (logits.log_softmax(2) * categories).sum((1, 2))
-        return (log_q - log_r - log_p + _BETA * (log_q + 0.5 * latent.square().sum(1))).mean()
+        # Easing the divergence in keeps the decoder from ignoring the latent vector, which would leave it one mode.
+        warmth = min(0.05 + updates / _WARM_UP, 1)
+        return (warmth * (log_q - log_r) - log_p + _BETA * (log_q + 0.5 * latent.square().sum(1))).mean()
 
     sizes = [
         (n_real + n_levels + n_inputs, 2 * n_latent),
@@ -88,7 +91,7 @@ def fit_surrogate(
     def examples(picks: np.ndarray, observed: np.ndarray) -> list[np.ndarray]:
         return [masked_inputs(coding, visits.rows[picks], observed), scaled[picks], known[picks]]
 
-    def loss(networks: list[Network], batch: list[Tensor]) -> Tensor:
+    def loss(networks: list[Network], batch: list[Tensor], updates: float) -> Tensor:
         inputs, wanted, counted = batch
         outputs = networks[0](inputs)
         return (-wanted * outputs.log_softmax(1) if probabilities else counted * (outputs - wanted).square()).mean()
@@ -98,7 +101,7 @@ def fit_surrogate(
     return Surrogate(coding, network, mean, spread, bool(probabilities))
 
 
-def check_device(device: str) -> None:
+def _check_device(device: str) -> None:
     """Refuse a device that torch cannot use on this machine."""
     try:
         torch.zeros(1, device=device).cpu()
@@ -112,7 +115,7 @@ def _log_normal(x: Tensor, mean: Tensor, log_spread: Tensor) -> Tensor:
 
 def _train(
     networks: list[Network],
-    loss: Callable[[list[Network], list[Tensor]], Tensor],
+    loss: Callable[[list[Network], list[Tensor], float], Tensor],
     examples: Examples,
     visits: Visits,
     owner: np.ndarray,
@@ -120,7 +123,7 @@ def _train(
     device: str,
 ) -> list[Network]:
     """The networks at their best on held-out episodes. Each round that does no better halves the learning rate."""
-    check_device(device)
+    _check_device(device)
 
     def draw(part: Visits, count: int) -> list[Tensor]:
         arrays = examples(rng.choice(part.rows, count), random_masks(owner, count, rng))
@@ -128,7 +131,7 @@ def _train(
 
     def held_out_loss() -> float:
         with torch.no_grad():
-            return loss(live, held_out).item()
+            return loss(live, held_out, np.inf).item()
 
     with one_thread(), torch.inference_mode(False), torch.enable_grad():
         train, held = Visits(np.arange(len(visits)), visits.episodes).split()
@@ -139,9 +142,10 @@ def _train(
         best, setbacks = held_out_loss(), 0
         for done in range(_MOST_ROUNDS):
             optimiser.param_groups[0]["lr"] = _LEARNING_RATE * (1 - done / _MOST_ROUNDS) / 2**setbacks
-            for batch in zip(*(part.split(_BATCH) for part in draw(train, _BATCH * _UPDATES_PER_ROUND)), strict=True):
+            batches = zip(*(part.split(_BATCH) for part in draw(train, _BATCH * _UPDATES_PER_ROUND)), strict=True)
+            for updates, batch in enumerate(batches, start=done * _UPDATES_PER_ROUND):
                 optimiser.zero_grad()
-                loss(live, list(batch)).backward()
+                loss(live, list(batch), updates).backward()
                 torch.nn.utils.clip_grad_norm_(parameters, 5.0, foreach=True)
                 optimiser.step()
             if (current := held_out_loss()) < best:
@@ -149,6 +153,6 @@ def _train(
                 networks = [
                     replace(n, parameters=[p.detach().cpu().numpy().copy() for p in n.parameters]) for n in live
                 ]
-            elif (setbacks := setbacks + 1) == _MOST_SETBACKS:
+            elif updates >= _WARM_UP and (setbacks := setbacks + 1) == _MOST_SETBACKS:
                 break
     return networks

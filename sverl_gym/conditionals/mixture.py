@@ -41,6 +41,10 @@ class Structure:
     normal_scores: bool
     blocks: list[Block]
 
+    @property
+    def is_gaussian(self) -> bool:
+        return all(block.n_components == 1 for block in self.blocks)
+
 
 @dataclass(frozen=True, eq=False)
 class Mixture(Stored):

@@ -14,7 +14,8 @@ from sverl_gym.conditionals.storage import Stored
 _MOST_STATES = 4096
 _STATES_FOR_SUMMARY = 256
 _NUMBERS_PER_FEATURE = 4
-_CHUNK_NUMBERS = 2**21
+_CHUNK_NUMBERS = 2**19
+_RUN = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +33,7 @@ class Summary(Stored):
 
     @classmethod
     def fit(cls, owner: np.ndarray, pixel: np.ndarray, rows: np.ndarray) -> Summary:
-        spread = thin(rows, _CHUNK_NUMBERS * 4 // rows.shape[1] + 2).std(axis=0, dtype=float)
+        spread = thin(rows, max(16 * _CHUNK_NUMBERS // rows.shape[1], _STATES_FOR_SUMMARY)).std(axis=0, dtype=float)
         sizes = np.bincount(owner + 1)[owner + 1]
         if pixel.any():  # Pixels share a scale, or faint ones would count as much as the objects in the picture.
             spread[pixel] = np.sqrt(np.mean(spread[pixel] ** 2))
@@ -77,8 +78,7 @@ class Neighbours(Stored):
         step = max(_CHUNK_NUMBERS // max(self.states.shape), 1)
         for start in range(0, len(rows), step):
             part = slice(start, start + step)
-            totals = self._weights(rows[part], observed[part]).cumsum(axis=1)
-            picks = (totals[:, :-1] < (1 - luck[part, None]).astype(np.float32) * totals[:, -1:]).sum(axis=1)
+            picks = _pick_among_many(self._weights(rows[part], observed[part]), luck[part])
             drawn[part] = np.where(observed[part], rows[part], self.states[picks])
         return drawn
 
@@ -96,6 +96,18 @@ class Neighbours(Stored):
         centre = summaries.mean(axis=0)
         summaries -= centre
         return centre, (np.hstack([summaries, -(summaries**2) / 2]).T / self.bandwidth**2).astype(np.float32)
+
+
+def _pick_among_many(weights: np.ndarray, luck: np.ndarray) -> np.ndarray:
+    """Invert each row's distribution, first to a run of states and then within it, which spares a long cumsum."""
+    starts = np.arange(0, weights.shape[1], _RUN)
+    totals = np.add.reduceat(weights, starts, axis=1).cumsum(axis=1, dtype=float)
+    targets = (1 - luck[:, None]) * totals[:, -1:]
+    runs = (totals[:, :-1] < targets).sum(axis=1, keepdims=True)
+    places = np.minimum(starts[runs] + np.arange(_RUN), weights.shape[1] - 1)
+    before = np.where(runs > 0, np.take_along_axis(totals, runs - 1, 1), 0)
+    within = before + np.take_along_axis(weights, places, 1).cumsum(axis=1, dtype=float)
+    return np.take_along_axis(places, (within[:, :-1] < targets).sum(axis=1, keepdims=True), 1)[:, 0]
 
 
 def _principal_axes(data: np.ndarray) -> np.ndarray:

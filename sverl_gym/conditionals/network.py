@@ -20,7 +20,7 @@ class Network(Stored):
 
     @classmethod
     def random(cls, inputs: int, width: int, outputs: int, rng: np.random.Generator) -> Network:
-        parameters = [np.zeros((inputs, outputs))]
+        parameters: list[np.ndarray] = [np.zeros((inputs, outputs))]
         for (before, after), gain in zip(pairwise((inputs, width, width, outputs)), (1, 1, 0.1), strict=True):
             parameters += [rng.standard_normal((before, after)) * gain / np.sqrt(before + 1), np.zeros(after)]
         return cls([parameter.astype(np.float32) for parameter in parameters])

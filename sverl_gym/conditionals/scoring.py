@@ -44,7 +44,7 @@ class Judge:
         return np.square(expect(self.rows, self.observed) - self._truth).sum(axis=1) / self._variance
 
     def spread(self, replicates: Sequence[Conditional]) -> float:
-        """The standard error of the replicates' average masked policy, as a share of the policy's standard deviation."""
+        """The standard error of the replicates' average masked policy, in standard deviations of the policy."""
         some = np.flatnonzero(np.arange(len(self.rows)) // _ROWS_PER_MASK % 8 == 0)
         results = [self._masked_policy(one, some, self._seed + 1 + place) for place, one in enumerate(replicates)]
         means, noise = (np.array(part) for part in zip(*results, strict=True))

@@ -8,13 +8,12 @@ from functools import partial
 
 import numpy as np
 
-from sverl_gym.conditionals.coding import MOST_MODELLED_COLUMNS, Coding, Kinds
+from sverl_gym.conditionals.coding import Coding, Kinds, check_width
 from sverl_gym.conditionals.gaussians import relative_odds
 from sverl_gym.conditionals.interface import Visits
 from sverl_gym.conditionals.network import Network, masked_inputs
 from sverl_gym.conditionals.replicates import fit_replicates, regroup
 from sverl_gym.conditionals.storage import Stored
-from sverl_gym.errors import TooLargeError
 from sverl_gym.features.layout import Columns
 from sverl_gym.randomness import derive_seed
 from sverl_gym.workers import Workers
@@ -64,11 +63,7 @@ def fit_surrogates(
     With `probabilities`, the outputs of a row sum to one. Otherwise a NaN target leaves that state out for that output,
     as q does where an action is illegal.
     """
-    if len(owner) > MOST_MODELLED_COLUMNS:
-        raise TooLargeError(
-            f"The surrogate takes {MOST_MODELLED_COLUMNS:,} columns, and this observation has {len(owner):,}. "
-            "Use conditional='auto'."
-        )
+    check_width("surrogate", len(owner))
     from sverl_gym.conditionals.learning import fit_surrogate
 
     groups = regroup(visits)
