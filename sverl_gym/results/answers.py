@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from sverl_gym.results.base import Result
 from sverl_gym.results.frozen import Frozen
-from sverl_gym.results.summary import Summary, Table, amount, count, listing, number_format
+from sverl_gym.results.summary import NumberFormat, Summary, Table, amount, count, listing
 
 if TYPE_CHECKING:
     import pandas
@@ -62,7 +62,7 @@ class Selection(Result):
     curve: tuple[CurvePoint, ...]
 
     def summary(self) -> Summary:
-        write = number_format(self.base_value, self.full_value, self.mean)
+        write = NumberFormat(self.base_value, self.full_value, self.mean)
         total = len(self.kept) + len(self.hidden)
         verdict = f"Keep {len(self.kept)} of {total}: {listing(self.kept, 30)}. Drop {listing(self.hidden, 30)}."
         earned = (

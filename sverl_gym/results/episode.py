@@ -14,7 +14,7 @@ from sverl_gym.results.base import Result
 from sverl_gym.results.explanation import Explanation
 from sverl_gym.results.ranking import rank
 from sverl_gym.results.storage import PACKED
-from sverl_gym.results.summary import Summary, Table, amount, count, number_format
+from sverl_gym.results.summary import NumberFormat, Summary, Table, amount, count
 
 if TYPE_CHECKING:
     import pandas
@@ -108,7 +108,7 @@ class EpisodeExplanation(Result):
     def _key_steps(self) -> list[str | Table]:
         if not self.key_steps:
             return ["At no step tried did the choice of action clearly change the return."] if len(self.stakes) else []
-        write = number_format(self.stakes)
+        write = NumberFormat(self.stakes)
         stakes = dict(zip(self.stakes_steps, map(write, self.stakes, self.stakes_stderr), strict=True))
         rows = [
             (str(step), self.action_at(step), stakes.get(step, ""), rank(self[step].focused(), 2).names[0])
@@ -123,7 +123,7 @@ class EpisodeExplanation(Result):
         shown = self.explanation.focused()
         ranking = rank(shown, MOST_ROWS)
         sizes = ranking.values.reshape(len(ranking.names), -1).mean(axis=1)
-        write = number_format(sizes, digits=3)
+        write = NumberFormat(sizes, digits=3)
         return [
             f"Over all steps, the mean size of each feature's share of {wording.quantity(shown)}:",
             Table(("feature", "mean |value|"), list(zip(ranking.names, map(write, sizes), strict=True))),
@@ -147,6 +147,6 @@ class EpisodeExplanation(Result):
             for i in order
         ]
         return [
-            f"These readings were {rule}. A faulty sensor shows here, and so does a situation that the agent rarely meets.",
+            f"These readings were {rule}. A faulty sensor shows here, and so does a rare situation.",
             Table(("feature", "of steps", "first at step", "largest"), rows),
         ]

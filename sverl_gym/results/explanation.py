@@ -15,13 +15,12 @@ from sverl_gym.results.base import Result
 from sverl_gym.results.effects import Effects, Pair
 from sverl_gym.results.storage import PACKED
 from sverl_gym.results.summary import Summary, listing
-from sverl_gym.results.uncertainty import LEVEL, critical_value, differs_from_zero, stderr_of
+from sverl_gym.results.uncertainty import LEVEL, critical_value, differs_from_zero
+from sverl_gym.shapley.estimates import Estimate, standard_error
 
 if TYPE_CHECKING:
     import pandas
     import shap
-
-    from sverl_gym.shapley import Estimate
 
 # Each estimated quantity: the fields of its value, its standard error and its deviations.
 _QUANTITIES = (
@@ -117,7 +116,7 @@ class Explanation(Result):
         known: dict[str, Any] = {"method": "sampled" if sampled else "exact"}
         for (value, error, deviations), array, row in zip(_QUANTITIES, values, rows, strict=True):
             spread = estimate.deviations[:, row, output]
-            known |= {value: array[..., output], error: stderr_of(spread), deviations: spread if sampled else None}
+            known |= {value: array[..., output], error: standard_error(spread), deviations: spread if sampled else None}
         if scalar:
             fields |= {"output_names": None, "action": None}
         elif fields.get("output_names") is None:
@@ -183,7 +182,7 @@ class Explanation(Result):
         for _, error, deviations in _QUANTITIES:
             if getattr(self, deviations) is not None:
                 difference[deviations] = getattr(first, deviations) - getattr(second, deviations)
-                difference[error] = stderr_of(difference[deviations])
+                difference[error] = standard_error(difference[deviations])
             elif np.any(getattr(self, error)):
                 raise InputError(f"This explanation lacks `{deviations}`, which the errors of a contrast need.")
         return replace(first, outputs_chosen=first.outputs_chosen + second.outputs_chosen, effects=None, **difference)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sverl_gym.errors import InputError
-from sverl_gym.results.uncertainty import stderr_of
+from sverl_gym.shapley.estimates import standard_error
 
 if TYPE_CHECKING:
     from sverl_gym.results.explanation import Explanation
@@ -49,4 +49,4 @@ def rank(result: Explanation, top: int) -> Ranking:
 
 
 def _error(deviations: np.ndarray | None, bound: np.ndarray) -> np.ndarray:
-    return np.where(bound == 0, 0.0, np.nan) if deviations is None else stderr_of(deviations)
+    return np.where(bound == 0, 0.0, np.nan) if deviations is None else standard_error(deviations)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import sys
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from html import escape
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -49,12 +50,13 @@ class Summary:
         details = "\n".join(_wrap(f"{label}: {text}", indent="  ") for label, text in self.details)
         return "\n\n".join(filter(None, [*parts, details]))
 
-    def html(self) -> str:
+    def html(self, heading: str = "h3") -> str:
+        """A fragment of HTML, in which all text is escaped."""
         blocks = "".join(_tag("p", block) if isinstance(block, str) else block.html() for block in self.blocks)
         details = "".join(_tag("dt", label) + _tag("dd", text) for label, text in self.details)
         # The classes keep a notebook's MathJax away from names that contain "$".
         classes = "sverl tex2jax_ignore mathjax_ignore"
-        return f'<div class="{classes}">{_tag("h3", self.title)}{blocks}<dl>{details}</dl></div>'
+        return f'<div class="{classes}">{_tag(heading, self.title)}{blocks}<dl>{details}</dl></div>'
 
 
 def printable(text: str) -> str:
@@ -63,25 +65,29 @@ def printable(text: str) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def number_format(*arrays: ArrayLike, digits: int = 4) -> Callable[..., str]:
-    """A function that writes a number, and its error if any, to the place that gives the largest `digits` digits."""
-    sizes = np.abs(np.concatenate([np.ravel(array) for array in arrays]))
-    largest = sizes[np.isfinite(sizes)].max(initial=0)
-    if largest == 0 or 1e-4 <= largest < 1e9:
-        spec = f"z,.{max(0, digits - 1 - math.floor(math.log10(largest))) if largest else 0}f"
-    else:
-        spec = f"z.{digits - 2}e"
+class NumberFormat:
+    """Writes numbers to the decimal place that gives the largest of `arrays` that many `digits`."""
 
-    def write(value: float, error: float = 0.0, sign: str = "") -> str:
-        text = format(value, sign + spec)
-        return f"{text} +/- {error:{spec}}" if error else text
+    def __init__(self, *arrays: ArrayLike, digits: int = 4) -> None:
+        sizes = np.abs(np.concatenate([np.ravel(array) for array in arrays]))
+        largest = sizes[np.isfinite(sizes)].max(initial=0) or 1.0
+        decimals = max(0, digits - 1 - math.floor(math.log10(largest)))
+        fixed = 1e-4 <= largest < 1e9
+        self._spec = f"z,.{decimals}f" if fixed else f"z.{digits - 1}e"
+        self._last_place = 10.0**-decimals if fixed else 0.0
 
-    return write
+    def __call__(self, value: Any, error: Any = 0.0, sign: str = "") -> str:
+        text = format(value, sign + self._spec)
+        return f"{text} +/- {self.error(error)}" if error > 1e-6 * self._last_place else text
+
+    def error(self, error: float) -> str:
+        """A standard error. One that is too small for the last place is rounded up, so as not to read as exact."""
+        return self(max(error, self._last_place) if error > 1e-6 * self._last_place else error)
 
 
 def amount(value: float, error: float = 0.0) -> str:
     """One number, with its standard error if it has one."""
-    return number_format(value, error)(value, error)
+    return NumberFormat(value, error)(value, error)
 
 
 def listing(names: Sequence[str], most: int = 12) -> str:
@@ -95,9 +101,10 @@ def count(number: int, noun: str) -> str:
 
 
 def _wrap(text: str, indent: str = "") -> str:
-    return textwrap.fill(
-        printable(text), WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
-    )
+    # No-break spaces keep a number and its error on one line.
+    joined = printable(text).replace(" +/- ", "\xa0+/-\xa0")
+    lines = textwrap.fill(joined, WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+    return lines.replace("\xa0", " ")
 
 
 def _tag(name: str, text: str) -> str:

@@ -7,15 +7,11 @@ import math
 import numpy as np
 
 from sverl_gym.errors import InputError
+from sverl_gym.shapley.design import student_factor
 
 LEVEL = 0.95
 ROUNDING = 1e-9
 """A value under this share of the game's own size is rounding error."""
-
-
-def stderr_of(deviations: np.ndarray) -> np.ndarray:
-    """The standard error that deviations `(g, ...)` stand for."""
-    return np.sqrt(np.square(deviations).sum(axis=0))
 
 
 def critical_value(level: float = LEVEL, freedom: float = math.inf) -> float:
@@ -25,7 +21,10 @@ def critical_value(level: float = LEVEL, freedom: float = math.inf) -> float:
     if not 0 < level < 1:
         raise InputError(f"level={level!r} is not between 0 and 1. For a 95% interval, pass level=0.95.")
     quantile = (1 + level) / 2
-    return float(ndtri(quantile) if math.isinf(freedom) else stdtrit(freedom, quantile))
+    if math.isinf(freedom):
+        return float(ndtri(quantile))
+    # The estimators have already widened the errors to the standard deviation of Student's t.
+    return float(stdtrit(freedom, quantile)) / student_factor(int(freedom))
 
 
 def differs_from_zero(values: np.ndarray, stderr: np.ndarray, *, size: float, freedom: float) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sverl_gym.results.ranking import rank
-from sverl_gym.results.summary import Summary, Table, amount, count, listing, number_format
+from sverl_gym.results.summary import NumberFormat, Summary, Table, count, listing
 
 if TYPE_CHECKING:
     from sverl_gym.results.explanation import Explanation
@@ -28,7 +28,7 @@ _MAIN_ERRORS = {
 
 def describe(result: Explanation) -> Summary:
     shown = result.focused()
-    blocks: list[str | Table] = [f"Each value is a feature's share of {quantity(shown)}."]
+    blocks: list[str | Table] = [f"Each value is a {_player(result)}'s share of {quantity(shown)}."]
     if shown.many:
         blocks = [f"{blocks[0]} The table gives their mean size, without sign; `result[i]` is one state."]
     if shown.output_names is None:
@@ -37,7 +37,7 @@ def describe(result: Explanation) -> Summary:
         blocks += _tables_by_output(shown)
     if result.kind == "performance" and result.scope != "global" and not result.significant().any():
         blocks.append(
-            "No value differs from zero: being blind so briefly costs nothing that can be measured. Hide features "
+            "No value differs from zero: no feature's effect can be measured over so few steps. Hide features "
             'for longer with `scope` (such as scope=20 or scope="global"), or shorten `horizon` to cut the noise.'
         )
     return Summary(question(result), blocks, list(details(result)))
@@ -115,8 +115,12 @@ def _method(result: Explanation) -> str:
         parts += [f"seed {settings['seed']}"] if settings.get("seed") is not None else []
     parts += [f"gamma {settings['gamma']}"] if settings.get("gamma") not in (None, 1) else []
     spent = [count(int(cost[key]), key[:-1].replace("_", " ")) for key in ("env_steps", "evaluations") if cost.get(key)]
-    spent = spent[:1] + ([f"{cost['seconds']:.1f} s"] if cost.get("seconds") else [])
+    spent = spent[:1] + ([f"{cost['seconds']:.1f} s"] if cost.get("seconds", 0) >= 0.05 else [])
     return ", ".join(parts) + (f"; {' in '.join(spent)}." if spent else ".")
+
+
+def _player(result: Explanation) -> str:
+    return "player" if result.kind == "game" else "feature"
 
 
 def _quoted(name: str) -> str:
@@ -125,7 +129,7 @@ def _quoted(name: str) -> str:
 
 def _place(result: Explanation) -> str:
     if result.many:
-        return f"at each of {count(len(result), 'state')}"
+        return f"at {count(len(result), 'state')}"
     if result.feature_values is not None:
         return "at this state"
     return "at an episode's first state" if result.settings.get("start") == "initial" else "at a typical visited state"
@@ -133,14 +137,14 @@ def _place(result: Explanation) -> str:
 
 def _table(result: Explanation) -> Table:
     ranking = rank(result, MOST_ROWS)
-    write = number_format(ranking.values, ranking.stderr)
+    write = NumberFormat(ranking.values, ranking.stderr)
     sign = "" if result.many else "+"
-    columns = {"player" if result.kind == "game" else "feature": ranking.names}
+    columns = {_player(result): ranking.names}
     if not result.many and result.feature_values is not None and not np.isnan(result.feature_values).all():
         columns["reading"] = ["" if np.isnan(x) else f"{x:z.4g}" for x in result.feature_values[ranking.features]]
     columns["mean |value|" if result.many else "value"] = [write(value, sign=sign) for value in ranking.values]
     if result.method != "exact":
-        columns["std. error"] = ["" if np.isnan(error) else write(error) for error in ranking.stderr]
+        columns["std. error"] = ["" if np.isnan(error) else write.error(error) for error in ranking.stderr]
     if result.effects is not None and not result.many:
         for label, name in (("loss if hidden alone", "loss_alone"), ("gain if seen alone", "gain_alone")):
             values, errors = getattr(result.effects, name), getattr(result.effects, f"{name}_stderr")
@@ -149,12 +153,12 @@ def _table(result: Explanation) -> Table:
 
 
 def _ends(result: Explanation) -> str:
-    write = number_format(result.base_value, result.full_value)
+    write = NumberFormat(result.base_value, result.full_value, digits=_digits_to_tell_apart(result))
     if result.many:
         none, every = (write(np.mean(value)) for value in (result.base_value, result.full_value))
         return f"On average over the states, {quantity(result)} is {none} with no feature seen and {every} with all."
     none, every = write(result.base_value, result.base_stderr), write(result.full_value, result.full_stderr)
-    gap = amount(float(result.full_value - result.base_value))
+    gap = write(result.full_value - result.base_value)
     if result.kind == "game":
         return f"With no player, {quantity(result)} is {none}; with all, {every}. The values add up to {gap}."
     when = ""
@@ -167,13 +171,19 @@ def _ends(result: Explanation) -> str:
     )
 
 
+def _digits_to_tell_apart(result: Explanation) -> int:
+    """Enough digits for v(none) and v(all) to show two of their difference."""
+    gap, size = np.abs(result.full_value - result.base_value).max(), np.abs(result.full_value).max()
+    return max(4, 3 + int(np.log10(size / gap))) if 1e-6 * size < gap < size else 4
+
+
 def _pairs(result: Explanation) -> list[str | Table]:
     if result.many or result.effects is None or result.effects.interactions is None:
         return []
     pairs = [pair for pair in result.pairs() if pair.relation != "unclear"]
     if not pairs:
         return ["No pair of features has an interaction that differs from zero."]
-    write = number_format([pair.value for pair in pairs])
+    write = NumberFormat([pair.value for pair in pairs])
     rows = [(f"{p.first} & {p.second}", write(p.value, p.stderr, "+"), p.relation) for p in pairs[:MOST_PAIRS]]
     more = f" These are the largest of {len(pairs)}; `.pairs()` lists all." if len(pairs) > MOST_PAIRS else ""
     return [
@@ -185,7 +195,7 @@ def _pairs(result: Explanation) -> list[str | Table]:
 def _tables_by_output(result: Explanation) -> list[str | Table]:
     names = result.output_names or ()
     ranking = rank(result, MOST_ROWS if len(names) <= OUTPUTS_A_TABLE else MOST_ROWS // 2)
-    write = number_format(ranking.values, result.base_value, result.full_value, digits=3)
+    write = NumberFormat(ranking.values, result.base_value, result.full_value, digits=3)
     sign = "" if result.many else "+"
     rows = [
         (name, *numbers, sign) for name, *numbers in zip(ranking.names, ranking.values, ranking.stderr, strict=True)
@@ -200,7 +210,7 @@ def _tables_by_output(result: Explanation) -> list[str | Table]:
             (name, *map(write, values[part], np.nan_to_num(errors[part]), repeat(sign)))
             for name, values, errors, sign in rows
         ]
-        blocks.append(Table(("player" if result.kind == "game" else "feature", *names[part]), cells))
+        blocks.append(Table((_player(result), *names[part]), cells))
     advice = [] if result.many else ["In each column, the values add up to (all seen) minus (none seen)."]
     if len(names) > MOST_OUTPUTS:
         advice.append(f"Not shown: {listing(names[MOST_OUTPUTS:], 3)}.")

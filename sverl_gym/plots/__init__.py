@@ -1,0 +1,22 @@
+"""Matplotlib pictures of results. Each function takes an `ax`, or makes one, and returns it."""
+
+from sverl_gym.plots.choice import KINDS, figure, plot, suited_kinds
+from sverl_gym.plots.episodes import timeline
+from sverl_gym.plots.maps import grid, interactions, overlay
+from sverl_gym.plots.rows import bars, beeswarm, waterfall
+from sverl_gym.plots.selections import curve
+
+__all__ = [
+    "KINDS",
+    "bars",
+    "beeswarm",
+    "curve",
+    "figure",
+    "grid",
+    "interactions",
+    "overlay",
+    "plot",
+    "suited_kinds",
+    "timeline",
+    "waterfall",
+]
