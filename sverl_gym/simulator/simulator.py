@@ -94,9 +94,12 @@ class Simulator:
     def restore_method(self) -> str:
         return "copy" if self.copyable else "replay"
 
-    def new(self, seed: int = 0) -> gym.Env:
-        """A copy that is ready to be reset."""
-        return self.adopt(self._blueprint.thaw(seed), seed)
+    def new(self, seed: int = 0, render_mode: str | None = None) -> gym.Env:
+        """A copy that is ready to be reset. It draws nothing unless it is given a `render_mode`."""
+        env = self.adopt(self._blueprint.thaw(seed), seed)
+        if render_mode:
+            env.unwrapped.render_mode = render_mode
+        return env
 
     def begin(self, seed: int, spare: gym.Env | None = None) -> tuple[gym.Env, Any]:
         """An env at the start of the episode that `seed` names, and its observation. `spare` may be used for it."""

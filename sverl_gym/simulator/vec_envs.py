@@ -57,12 +57,16 @@ def _by_key(function: Callable[[Any, Any], Any], observation: Any, settings: Any
     return {key: function(part, settings[key]) if key in settings else part for key, part in observation.items()}
 
 
+def _respace(space: Any, settings: Any, function: Callable[[Any, Any], gym.Space]) -> gym.Space:
+    changed = _by_key(function, space, settings)
+    return gym.spaces.Dict(list(changed.items())) if isinstance(changed, dict) else changed
+
+
 class FrozenNormalize(gym.ObservationWrapper):
     """What VecNormalize does to observations, with its statistics held still. Rewards stay raw."""
 
     def __init__(self, env: gym.Env, source: Any) -> None:
         super().__init__(env)
-        self.observation_space = source.observation_space
         self.clip = source.clip_obs
         self.reward_scale = float(np.sqrt(source.ret_rms.var + source.epsilon))
         """What rewards were divided by in training, if they were normalised at all."""
@@ -72,9 +76,14 @@ class FrozenNormalize(gym.ObservationWrapper):
             self.moments = _by_key(
                 lambda rms, _: (rms.mean.copy(), np.sqrt(rms.var + source.epsilon)), source.obs_rms, source.obs_rms
             )
+            self.observation_space = _respace(env.observation_space, self.moments, self._normalized_space)
 
     def observation(self, observation: Any) -> Any:
         return observation if self.moments is None else _by_key(self._normalize, observation, self.moments)
+
+    def _normalized_space(self, space: gym.spaces.Box, moments: tuple[np.ndarray, np.ndarray]) -> gym.spaces.Box:
+        """VecNormalize goes on stating the raw bounds, which its observations do not keep to."""
+        return gym.spaces.Box(self._normalize(space.low, moments), self._normalize(space.high, moments))
 
     def _normalize(self, part: Any, moments: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
         return np.minimum(np.maximum((part - moments[0]) / moments[1], -self.clip), self.clip).astype(np.float32)
@@ -98,12 +107,12 @@ class StackFrames(gym.Wrapper):
 
     def __init__(self, env: gym.Env, source: Any) -> None:
         super().__init__(env)
-        self.observation_space = source.observation_space
         stacker = source.stacked_obs
         parts = getattr(stacker, "sub_stacked_observations", stacker)
         self.stack_size: int = stacker.n_stack
         self.stack_axis = _by_key(lambda part, _: part.repeat_axis, parts, parts)
         self.frames = _by_key(lambda part, _: part.stacked_obs[0].copy(), parts, parts)
+        self.observation_space = _respace(env.observation_space, self.stack_axis, self._stacked_space)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
@@ -117,6 +126,15 @@ class StackFrames(gym.Wrapper):
     def ending_with(self, observation: Any) -> Any:
         """The present stack, with `observation` in the place of its newest frame."""
         return self._joined(observation, shift=False)
+
+    def _stacked_space(self, space: Any, axis: int) -> gym.spaces.Box:
+        """VecFrameStack states bounds in another order than its frames, and forgets the zeros."""
+        older = [[np.minimum(space.low, 0)], [np.maximum(space.high, 0)]]
+        low, high = (
+            np.concatenate(padded * (self.stack_size - 1) + [newest], axis)
+            for padded, newest in zip(older, (space.low, space.high), strict=True)
+        )
+        return gym.spaces.Box(low, high, dtype=space.dtype)
 
     def _push(self, observation: Any) -> Any:
         self.frames = self._joined(observation, shift=True)

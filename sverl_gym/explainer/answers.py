@@ -1,0 +1,125 @@
+"""What either mode hands back for one state, and how that becomes an `Explanation`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from sverl_gym.explainer.locating import Locator, State
+from sverl_gym.explainer.options import Question
+from sverl_gym.explainer.problem import Problem
+from sverl_gym.results import Explanation
+from sverl_gym.rollouts.acting import JITTER, View
+from sverl_gym.shapley import Effects, Estimate
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The estimate for one or more states, whose outputs follow one another along its last axis."""
+
+    estimate: Estimate
+    method: str
+    n_states: int = 1
+    effects: Effects | None = None
+    env_steps: float = 0
+    settings: dict[str, Any] = field(default_factory=dict)
+    diagnostics: dict[str, Any] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+
+def to_explanations(
+    problem: Problem, question: Question, answers: Sequence[Answer], states: list[State] | None, locator: Locator
+) -> list[Explanation]:
+    """One explanation for each state."""
+    features, actions = problem.features, problem.policy.actions
+    scalar = question.kind in ("performance", "value") or (question.kind == "q" and not actions.discrete)
+    taken = _actions_taken(problem, locator.view(states)) if states and actions.discrete and not scalar else None
+    readings = features.values(problem.units(np.array([state.row for state in states]))) if states else None
+    shared = {
+        "kind": question.kind,
+        "scope": question.scope if question.kind == "performance" else None,
+        "feature_names": features.names,
+        "output_names": actions.output_names,
+        "cells": features.cells,
+    }
+    explanations: list[Explanation] = []
+    for answer in answers:
+        settings, diagnostics = _settings(problem, question, answer, states is None), _diagnostics(answer)
+        for place in range(answer.n_states):
+            index = len(explanations)
+            estimate, effects = _one_state(answer, place)
+            explanations.append(
+                Explanation.from_estimate(
+                    estimate,
+                    scalar=scalar,
+                    method=answer.method,
+                    action=None if taken is None else taken[index],
+                    feature_values=None if readings is None else readings[index],
+                    picture=features.picture(states[index].row) if states else None,
+                    effects=effects,
+                    settings=settings,
+                    diagnostics=diagnostics,
+                    notes=answer.notes,
+                    **shared,
+                )
+            )
+    return explanations
+
+
+def total_cost(answers: Sequence[Answer], seconds: float) -> dict[str, Any]:
+    return {
+        "env_steps": round(sum(answer.env_steps for answer in answers)),
+        "evaluations": int(sum(answer.estimate.evaluations * answer.n_states for answer in answers)),
+        "seconds": seconds,
+    }
+
+
+def _actions_taken(problem: Problem, view: View) -> np.ndarray:
+    """The agent's likeliest action."""
+    return problem.policy.outputs(view.rows, view.legal, view.memory).argmax(axis=1)
+
+
+def _one_state(answer: Answer, place: int) -> tuple[Estimate, Effects | None]:
+    if answer.n_states == 1:
+        return answer.estimate, answer.effects
+    width = len(answer.estimate.base) // answer.n_states
+
+    def part(whole: Any) -> Any:
+        arrays = {name: value for name, value in vars(whole).items() if isinstance(value, np.ndarray)}
+        return replace(
+            whole, **{name: array[..., place * width : (place + 1) * width] for name, array in arrays.items()}
+        )
+
+    return part(answer.estimate), answer.effects and part(answer.effects)
+
+
+def _settings(problem: Problem, question: Question, answer: Answer, averaged: bool) -> dict[str, Any]:
+    options, actions = problem.options, problem.policy.actions
+    settings = {
+        "agent": problem.policy.name,
+        "env": problem.name,
+        "seed": options.seed,
+        "estimator": answer.estimate.estimator,
+        "gamma": options.gamma,
+        "horizon": options.horizon,
+        "deterministic": options.deterministic,
+        "tolerance": question.tolerance,
+        "budget": question.budget,
+        "action_space": "discrete" if actions.discrete else "box" if actions.continuous else "multi",
+    }
+    if averaged:
+        settings["start"] = question.start
+    if actions.continuous and question.kind == "performance":
+        settings["jitter"] = JITTER
+    return settings | answer.settings
+
+
+def _diagnostics(answer: Answer) -> dict[str, Any]:
+    estimate, found = answer.estimate, {"converged": answer.estimate.converged}
+    total = np.square(estimate.stderr).sum()
+    if total > 0:
+        found["main_error"] = "sampling" if np.square(estimate.sampling_stderr).sum() >= total / 2 else "fitting"
+    return found | answer.diagnostics

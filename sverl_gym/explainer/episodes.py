@@ -1,0 +1,192 @@
+"""What went wrong in an episode: where the action mattered, and which readings did not fit the others."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sverl_gym.errors import EndlessError, InputError, ModelError
+from sverl_gym.explainer.exact import ExactMode
+from sverl_gym.explainer.fitting import Fits
+from sverl_gym.explainer.locating import Locator, State
+from sverl_gym.explainer.problem import Problem
+from sverl_gym.explainer.sampled import SampledMode
+from sverl_gym.randomness import resolve_seed
+from sverl_gym.results import EpisodeExplanation, Explanation
+from sverl_gym.rollouts.acting import View, random_actions
+from sverl_gym.rollouts.engine import LONGEST_EPISODE, Plan, World, roll_out
+from sverl_gym.rollouts.masking import fill_in
+from sverl_gym.simulator import Recorder, Start
+from sverl_gym.simulator.recorder import Tape, tapes
+from sverl_gym.simulator.stack import is_mujoco, mask_method
+from sverl_gym.simulator.vec_envs import plain_env
+from sverl_gym.workers import progress_bar
+
+_STAKES_MICROSECONDS = 15e6
+_STEPS_TRIED = (8, 60)
+_STREAMS = (4, 16)
+_OTHER_ACTIONS = 5
+_SURPRISE_DRAWS = 16
+_SURPRISE_NUMBERS = 2**26
+
+
+class Stakes(NamedTuple):
+    """At some steps, the return after the best action tried minus that after the worst."""
+
+    steps: np.ndarray
+    values: np.ndarray
+    stderr: np.ndarray
+
+
+def play(problem: Problem, seed: int) -> Tape:
+    """The episode that the agent plays after a reset with this seed."""
+    env, policy = Recorder(problem.simulator.new(seed)), problem.policy
+    rng, masks = np.random.default_rng(problem.seed("episode", seed)), mask_method(env)
+    (observation, _), memory = env.reset(seed=seed), None
+    for _ in range(problem.simulator.clocks.limit or LONGEST_EPISODE):
+        legal = np.asarray(masks(), bool).reshape(1, -1) if masks else None
+        actions, memory = policy.act(problem.layout.encode_many([observation]), rng, legal, memory)
+        observation, _, terminated, truncated, _ = env.step(actions[0])
+        if terminated or truncated:
+            return env.tapes[0]
+    raise EndlessError(f"The episode had not ended after {LONGEST_EPISODE:,} steps. Wrap the env in a TimeLimit.")
+
+
+def choose_tape(problem: Problem, recorder: Any, seed: int | None, key_steps: int) -> Tape:
+    if isinstance(key_steps, bool) or not isinstance(key_steps, Integral) or key_steps < 0:
+        raise InputError(f"key_steps must be a whole number from 0 up; got {key_steps!r}.")
+    if recorder is not None and seed is not None:
+        raise InputError("Pass either a Recorder or a seed: each names an episode.")
+    if seed is not None:
+        return play(problem, resolve_seed(seed))
+    if isinstance(recorder, Integral):
+        raise InputError(f"To explain the episode of a seed, pass it by name: explain_episode(seed={recorder}).")
+    env = problem.live_env() if recorder is None else plain_env(recorder)
+    if tape := next((tape for tape in tapes(env) if tape.actions), None):
+        return tape
+    if recorder is None:
+        return play(problem, problem.options.seed)
+    raise InputError("The env holds no recorded steps. Wrap it as env = sv.Recorder(env), and play an episode in it.")
+
+
+def solved_stakes(mode: ExactMode, states: list[State]) -> Stakes:
+    if mode.model.hidden_state:
+        raise ModelError("A recorded episode holds hidden state that the model averages over.")
+    values = mode.solver.action_values(np.array([state.row for state in states]))
+    return Stakes(np.arange(len(states)), np.nanmax(values, 1) - np.nanmin(values, 1), np.zeros(len(states)))
+
+
+def tried_stakes(mode: SampledMode, states: list[State], locator: Locator) -> Stakes:
+    """Roll out each action, or a few of them, at as many evenly spaced steps as a fixed amount of work allows."""
+    problem, options = mode.problem, mode.problem.options
+    arena, policy = mode.fits.arena(options.gamma, options.horizon), problem.policy
+    count = policy.actions.n_outputs if policy.actions.discrete else 1 + _OTHER_ACTIONS
+    length = arena.typical + (0 if problem.simulator.copyable else len(states) / 2)
+    affordable = _STAKES_MICROSECONDS / (count * length * arena.state_cost)
+    steps = np.unique(
+        np.linspace(0, len(states) - 1, int(np.clip(affordable / _STREAMS[0], *_STEPS_TRIED))).astype(int)
+    )
+    streams, rng = int(np.clip(affordable / len(steps), *_STREAMS)), np.random.default_rng(problem.seed("stakes"))
+    view, tasks = locator.view([states[step] for step in steps]), []
+    for place, step in enumerate(steps):
+        tried = _alternatives(problem, view[place : place + 1], rng)
+        starts, _ = locator.starts(states[step]).draw(arena.world.value, 0, streams, rng, np.inf)
+        lanes, first = np.repeat(np.arange(streams), len(tried)), np.concatenate([tried] * streams)
+        tasks.append(
+            (starts, Plan(lanes, problem.seed("stakes", step), arena.gamma, arena.horizon, first_actions=first))
+        )
+    with progress_bar(options.progress, len(tasks), "Trying other actions") as bar:
+        seconds = 1e-6 * len(steps) * streams * count * length * arena.state_cost
+        found = problem.workers.map(_stake, [arena.world], tasks, seconds=seconds, on_result=lambda _: bar.update())
+    return Stakes(steps, *np.array(found).T)
+
+
+def _alternatives(problem: Problem, view: View, rng: np.random.Generator) -> np.ndarray:
+    policy = problem.policy
+    if policy.actions.discrete:
+        return policy.actions.start + (
+            np.arange(policy.actions.n_outputs) if view.legal is None else np.flatnonzero(view.legal)
+        )
+    legal = None if view.legal is None else view.legal.repeat(_OTHER_ACTIONS, axis=0)
+    own, _ = policy.act(view.rows, rng, view.legal, view.memory)
+    return np.concatenate([own, random_actions(policy, _OTHER_ACTIONS, legal, rng)])
+
+
+def _stake(world: World, task: tuple[list[Start], Plan]) -> tuple[float, float]:
+    """Each stream scores the best and worst actions as the other streams rank them, so that luck is not a stake."""
+    starts, plan = task
+    returns = np.nan_to_num(np.asarray(roll_out(world, None, starts, plan).returns)).reshape(len(starts), -1)
+    others, streams = returns.sum(axis=0) - returns, np.arange(len(starts))
+    gaps = returns[streams, others.argmax(axis=1)] - returns[streams, others.argmin(axis=1)]
+    return max(float(gaps.mean()), 0.0), float(gaps.std(ddof=1) / np.sqrt(len(gaps)))
+
+
+def assemble(
+    problem: Problem,
+    fits: Fits | None,
+    locator: Locator,
+    tape: Tape,
+    states: list[State],
+    explanation: Explanation,
+    stakes: Stakes | None,
+    key_steps: int,
+) -> EpisodeExplanation:
+    stakes = stakes or Stakes(np.zeros(0, int), np.zeros(0), np.zeros(0))
+    sure = stakes.values - stakes.stderr
+    keys = tuple(sorted(int(stakes.steps[i]) for i in np.argsort(-sure, kind="stable")[:key_steps] if sure[i] > 1e-9))
+    space = problem.policy.actions.space
+    actions = np.array([np.reshape(action, space.shape) for action in tape.actions])
+    if explanation.action is not None:
+        explanation = replace(explanation, action=actions - problem.policy.actions.start)
+    return EpisodeExplanation(
+        explanation=explanation,
+        actions=actions,
+        rewards=np.array(tape.rewards),
+        stakes_steps=stakes.steps,
+        stakes=stakes.values,
+        stakes_stderr=stakes.stderr,
+        key_steps=keys,
+        frames=_frames(problem, locator, {step: states[step] for step in keys}),
+        surprise=fits and _surprise(problem, fits, locator.view(states)),
+        seed=tape.seed,
+    )
+
+
+def _frames(problem: Problem, locator: Locator, states: dict[int, State]) -> dict[int, np.ndarray]:
+    base = problem.env.unwrapped
+    # Without a display or a backend named for it, MuJoCo's renderer can take the process down.
+    drawable = not is_mujoco(base) or base.render_mode or "MUJOCO_GL" in os.environ
+    if not drawable or "rgb_array" not in base.metadata.get("render_modes", ()):
+        return {}
+    frames = {}
+    for step, state in states.items():
+        starts, _ = locator.starts(state).draw(problem.world.value, 0, 1, np.random.default_rng(0), np.inf)
+        env = problem.simulator.open((starts or [])[0], 0)
+        env.unwrapped.render_mode = "rgb_array"
+        try:
+            frames[step] = np.array(env.unwrapped.render(), np.uint8)
+        except Exception:  # pictures are a courtesy, and rendering needs packages and drivers that may be missing
+            return {}
+    return frames
+
+
+def _surprise(problem: Problem, fits: Fits, view: View) -> np.ndarray | None:
+    """How many standard deviations each reading lies from what the conditional expects, given all the others."""
+    features, fitted = problem.features, fits.conditional
+    (steps, width), count = view.rows.shape, len(features)
+    if fitted.name == "empirical" or steps * width * count * _SURPRISE_DRAWS > _SURPRISE_NUMBERS:
+        return None
+    rng, surprise = np.random.default_rng(problem.seed("surprise")), np.zeros((steps, count))
+    floor = 0.05 * fitted.visits[0].rows[:, :width].std(axis=0, dtype=float) + 1e-12
+    for feature in range(count):
+        own = features.owner == feature
+        observed = np.tile(~own, (steps, 1))
+        models = (fitted.replicates[draw % len(fitted.replicates)] for draw in range(_SURPRISE_DRAWS))
+        draws = np.array([fill_in(model, view.rows, view.legal, observed, rng)[0][:, own] for model in models], float)
+        scores = (view.rows[:, own] - draws.mean(axis=0)) / np.hypot(draws.std(axis=0, ddof=1), floor[own])
+        surprise[:, feature] = scores[:, 0] if own.sum() == 1 else np.sqrt(np.square(scores).mean(axis=1))
+    return surprise

@@ -1,0 +1,197 @@
+"""What sampled mode collects and fits, each thing once and only when it is first needed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from sverl_gym.conditionals import Fitted, Source, Visits, fit_conditional
+from sverl_gym.conditionals.surrogate import Surrogate, fit_surrogates
+from sverl_gym.errors import InputError, TooLargeError
+from sverl_gym.explainer.locating import Locator, State
+from sverl_gym.explainer.options import DEFAULT_TOLERANCE
+from sverl_gym.explainer.problem import Problem
+from sverl_gym.features import Columns
+from sverl_gym.games.returns import regress_returns
+from sverl_gym.games.setting import GROUPS, Arena, Models
+from sverl_gym.games.targets import AgentTarget, Target
+from sverl_gym.rollouts.acting import View
+from sverl_gym.rollouts.masking import split_masks, with_masks
+from sverl_gym.rollouts.occupancy import MOST_BYTES, Episodes
+from sverl_gym.workers import Parcel
+
+_EXPLORED_FOR_CONSTANTS = 1000
+_SURROGATE_MICROSECONDS = 1.5
+
+
+@dataclass(frozen=True)
+class _OnMaskedRows:
+    """A target as conditionals call it: on rows that carry their action masks. An illegal action has no q."""
+
+    target: Target
+    n_columns: int
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        view = View(*split_masks(rows, self.n_columns))
+        values = self.target(0, view, None)
+        return values if view.legal is None or self.target.kind != "q" else np.where(view.legal, values, np.nan)
+
+
+class Fits:
+    """The visited states, the conditional, and the functions of a state that are explained."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.surrogates: dict[str, list[Surrogate]] = {}
+        self._surrogate_models: dict[str, Models] = {}
+        self._targets: dict[str, Parcel] = {}
+        n_states, row_bytes = problem.options.n_states, problem.layout.n_columns * problem.layout.dtype.itemsize
+        if n_states and n_states * (row_bytes + 32) > MOST_BYTES:
+            raise TooLargeError(
+                f"n_states={n_states:,} would take {n_states * (row_bytes + 32) >> 20:,} MB, and the limit is "
+                f"{MOST_BYTES >> 20:,} MB. Use at most {MOST_BYTES // (row_bytes + 32):,}."
+            )
+
+    @cached_property
+    def conditional(self) -> Fitted:
+        problem, options = self.problem, self.problem.options
+        collecting = problem.logged is None
+        source = Source(
+            *self._columns,
+            outputs=_OnMaskedRows(AgentTarget(problem.policy, "policy"), problem.layout.n_columns),
+            output_cost=problem.policy.cost,
+            collect=self._collect if collecting else None,
+            most_states=problem.occupancy.most_states if collecting else 0,
+            logged=None if collecting else self._logged(),
+            explored=self._explored if collecting else None,
+        )
+        return fit_conditional(
+            options.conditional,
+            source,
+            n_states=options.n_states,
+            tolerance=DEFAULT_TOLERANCE,
+            seed=problem.seed("conditional"),
+            workers=problem.workers,
+            device=options.device,
+            progress=options.progress,
+        )
+
+    @cached_property
+    def samplers(self) -> Models:
+        return Models(Parcel(self.conditional.replicates), self.conditional.cost)
+
+    def models(self, kind: str) -> Models:
+        """What stands in for the hidden features in a question of this kind."""
+        problem, actions = self.problem, self.problem.policy.actions
+        if problem.options.conditional != "surrogate":
+            return self.samplers
+        if problem.policy.memory_size or (kind in ("performance", "q") and not actions.discrete):
+            raise InputError(
+                f"conditional='surrogate' gives only expected outputs, and kind={kind!r} with this agent needs drawn "
+                "states. Use conditional='auto' or 'vae'."
+            )
+        kind = "policy" if kind == "performance" else kind
+        if kind not in self.surrogates:
+            self.surrogates[kind] = fit_surrogates(
+                self.conditional.visits,
+                _OnMaskedRows(self.target(kind).value, problem.layout.n_columns),
+                *self._columns,
+                probabilities=kind == "policy" and actions.discrete,
+                seed=problem.seed("surrogate", kind),
+                workers=problem.workers,
+                device=problem.options.device,
+                progress=problem.options.progress,
+            )
+        if kind not in self._surrogate_models:
+            self._surrogate_models[kind] = Models(Parcel(self.surrogates[kind]), _SURROGATE_MICROSECONDS)
+        return self._surrogate_models[kind]
+
+    def target(self, kind: str) -> Parcel:
+        if kind not in self._targets:
+            self._targets[kind] = Parcel(self._target(kind))
+        return self._targets[kind]
+
+    def has_critic(self, kind: str) -> bool:
+        return self.problem.policy.has_q if kind == "q" else self.problem.policy.has_value
+
+    @cached_property
+    def n_states(self) -> int:
+        return sum({id(part.rows): len(part) for part in self.conditional.visits}.values())
+
+    @cached_property
+    def episodes(self) -> list[Episodes]:
+        """The agent's own episodes, in one independent group for each replicate."""
+        occupancy, count = self.problem.occupancy, self.samplers.groups
+        states = self.n_states if self.problem.logged is None else min(GROUPS * 2000, occupancy.most_states)
+        return occupancy.groups(count, states // count)
+
+    @cached_property
+    def repeatable(self) -> bool:
+        """Whether the agent always gives the same answer at a state."""
+        policy, rows = self.problem.policy, self.conditional.visits[0].rows
+        return not policy.opaque or not policy.varies(*split_masks(rows, self.problem.layout.n_columns))
+
+    def arena(self, gamma: float, horizon: int | None) -> Arena:
+        problem = self.problem
+        occupancy = problem.occupancy
+        return Arena(problem.world, problem.workers, gamma, horizon, occupancy.mean_length, occupancy.state_cost)
+
+    def varying(self, rows: np.ndarray | None, rollouts: bool) -> np.ndarray:
+        """The features that take more than one value: in the visited states, in `rows`, or under random actions."""
+        problem = self.problem
+        reference, varies = self._first_row, self._varies_in_visits
+        if rows is not None:
+            varies = varies | (rows != reference).any(axis=0)
+        counted = self.conditional.name == "empirical" and problem.logged is None
+        if not varies.all() and (rollouts or counted):
+            explored = problem.exploration.at_least(min(_EXPLORED_FOR_CONSTANTS, problem.occupancy.most_states // 8))
+            varies = varies | (explored.rows != reference).any(axis=0)
+        return np.bincount(problem.features.owner, varies) > 0
+
+    @cached_property
+    def _first_row(self) -> np.ndarray:
+        return self.conditional.visits[0].rows[0, : self.problem.layout.n_columns]
+
+    @cached_property
+    def _varies_in_visits(self) -> np.ndarray:
+        parts = {id(part.rows): part.rows[:, : len(self._first_row)] for part in self.conditional.visits}.values()
+        return np.any([(rows != self._first_row).any(axis=0) for rows in parts], axis=0)
+
+    @cached_property
+    def _columns(self) -> tuple[Columns, np.ndarray]:
+        """The columns that a conditional sees, and the feature that owns each."""
+        problem = self.problem
+        flags = sum(problem.policy.actions.counts) if problem.has_masks else 0
+        return problem.layout.columns.with_flags(flags), np.pad(problem.features.owner, (0, flags), constant_values=-1)
+
+    def _target(self, kind: str) -> Target:
+        problem, options = self.problem, self.problem.options
+        if kind == "policy":
+            return AgentTarget(problem.policy, kind)
+        if self.has_critic(kind):
+            return AgentTarget(problem.policy, kind, problem.critic_scale)
+        if problem.logged is not None:
+            raise InputError(
+                f"The agent ({problem.policy.name}) has no critic for kind={kind!r}, and states= holds no rewards to "
+                "learn one from. Leave out states= so that the agent can be run, or use kind='policy'."
+            )
+        recur = self.conditional.name == "empirical"
+        arena = self.arena(options.gamma, options.horizon)
+        return regress_returns(arena, self.episodes, kind, recur, problem.seed("returns"), options.progress)
+
+    def _collect(self, count: int, states: int) -> list[Visits]:
+        return [group.visits() for group in self.problem.occupancy.groups(count, states)]
+
+    def _explored(self) -> np.ndarray:
+        problem = self.problem
+        return problem.exploration.distinct_states(problem.options.n_states or problem.occupancy.most_states // 4)
+
+    def _logged(self) -> Visits:
+        rows = self.problem.logged
+        assert rows is not None
+        if self.problem.has_masks:
+            distinct, which = np.unique(rows, axis=0, return_inverse=True)
+            rows = with_masks(rows, Locator(self.problem).masks([State(row) for row in distinct])[which.ravel()])
+        return Visits(rows, np.zeros(len(rows), np.int64))

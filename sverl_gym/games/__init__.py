@@ -1,0 +1,1 @@
+"""The SVERL games of sampled mode, played on visited states and rollouts."""

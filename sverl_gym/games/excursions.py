@@ -1,0 +1,200 @@
+"""Local SVERL-P with discrete actions, from one set of rollouts that all coalitions share.
+
+Hiding features at one state changes only which action is taken there. So each action is rolled out once and for
+all, and a coalition costs no more than finding its masked policy.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sverl_gym.equations import Excursions, local_returns, require_finite
+from sverl_gym.errors import InputError
+from sverl_gym.games.performance import play_plan
+from sverl_gym.games.setting import Arena
+from sverl_gym.randomness import derive_seed
+from sverl_gym.rollouts.engine import Plan, Played, World
+from sverl_gym.shapley import Estimate, Outcome, ReplicatedGame, Request
+from sverl_gym.shapley.estimates import standard_error
+from sverl_gym.shapley.rounds import SCALE_FLOOR
+from sverl_gym.workers import Parcel
+
+_NO_MODEL = Parcel(None)
+_FIRST_STREAMS, _TRUSTED_STREAMS, _FEWEST_GROUPS = 4, 256, 4
+_SHARE_OF_ERROR = 0.7
+
+
+class ActionTrials:
+    """Rollouts that take each legal action at the start and then play on, until they end or come back to it.
+
+    They are kept as sums in independent groups. The actions of one stream share their random numbers.
+    """
+
+    def __init__(
+        self,
+        arena: Arena,
+        starts: Parcel,
+        legal: np.ndarray,
+        groups: int,
+        every_visit: bool,
+        budget: float,
+        hard: bool,
+        seed: int,
+        on_progress: Callable[[float], object],
+    ) -> None:
+        self.every_visit, self.on_progress = every_visit, on_progress
+        self.arena, self.starts, self.budget, self.hard, self.seed = arena, starts, budget, hard, seed
+        self.world: World = arena.world.value
+        self.choices = np.flatnonzero(legal)
+        self.spent, self.streams = 0.0, 0
+        self._stream_cost = len(self.choices) * (starts.value.replay_steps(self.world)[0] + arena.typical)
+        affordable = int(budget / self._stream_cost / (1.5 if hard else 1))
+        self.groups = int(np.clip(affordable, _FEWEST_GROUPS, groups))
+        self._sums = np.zeros((2, self.groups, len(legal), 1))
+        if not self.add(int(np.clip(affordable // self.groups, 1, _FIRST_STREAMS))):
+            raise InputError(
+                f"A budget of {budget:,.0f} env steps is too small to try each of the {len(self.choices)} actions a "
+                f"few times. Use budget={math.ceil(max(8 * self._stream_cost, 2 * budget))} or a shorter horizon."
+            )
+
+    @property
+    def came_back(self) -> bool:
+        return bool(self._sums[1].any())
+
+    def affordable(self) -> int:
+        """How many more streams each group can have."""
+        return int((self.budget - self.spent) / self._stream_cost / self.groups / (1.3 if self.hard else 1))
+
+    def excursions(self, group: int | None = None) -> Excursions:
+        """One group's estimate, or that of all together."""
+        sums = self._sums.mean(axis=1) if group is None else self._sums[:, group]
+        return Excursions(*(sums / self.streams))
+
+    def add(self, streams: int) -> bool:
+        """Give each group more streams. False if a hard budget ran out first: that round is then left out."""
+        each = max(self.world.most_lanes // len(self.choices), 1)
+        sizes = [min(each, streams - done) for done in range(0, streams, each)]
+        allowance = (self.budget - self.spent) / self.groups / streams if self.hard else math.inf
+        sums, before = self._sums, self.spent
+        for wave in range(0, len(sizes), 4):
+            tasks = [
+                (group, self._plan(size, derive_seed(self.seed, self.streams, group, wave + place), allowance * size))
+                for place, size in enumerate(sizes[wave : wave + 4])
+                for group in range(self.groups)
+            ]
+            results = self.arena.workers.map(
+                play_plan,
+                [self.arena.world, _NO_MODEL, self.starts],
+                tasks,
+                seconds=1e-6 * sum(sizes[wave : wave + 4]) * self.groups * self._stream_cost * self.arena.state_cost,
+                on_result=lambda one: self.on_progress(one.steps.sum()),
+            )
+            self.spent += sum(played.steps.sum() for played in results)
+            if any(played.returns is None for played in results):
+                return False
+            for (group, _), played in zip(tasks, results, strict=True):
+                sums = self._absorbed(sums, group, played)
+        self._sums, self.streams = sums, self.streams + streams
+        self._stream_cost = (self.spent - before) / streams / self.groups
+        return True
+
+    def _plan(self, streams: int, seed: int, allowance: float) -> Plan:
+        return Plan(
+            streams=np.repeat(np.arange(streams), len(self.choices)),
+            seed=seed,
+            gamma=self.arena.gamma,
+            horizon=self.arena.horizon,
+            first_actions=np.tile(self.choices + self.world.policy.actions.start, streams),
+            allowance=allowance,
+            stop_on_return=self.every_visit,
+            keep_rewards=True,
+        )
+
+    def _absorbed(self, sums: np.ndarray, group: int, played: Played) -> np.ndarray:
+        assert played.rewards is not None and played.returns is not None
+        features = self.world.features
+        require_finite(played.returns, np.zeros((len(played.returns), len(features)), bool), features.names)
+        length = played.rewards.shape[1]
+        sums = np.pad(sums, [(0, 0)] * 3 + [(0, max(length - sums.shape[3], 0))])
+        sums[0, group, self.choices, :length] += played.rewards.reshape(-1, len(self.choices), length).sum(axis=0)
+        back = np.flatnonzero(played.returned)
+        np.add.at(sums[1, group], (self.choices[back % len(self.choices)], played.lengths[back] - 1), 1)
+        return sums
+
+
+@dataclass(frozen=True)
+class SharedGame:
+    """Turns a game of masked policies into local SVERL-P (Equation 10).
+
+    With `pooled`, a second output uses all groups' rollouts together, so the two differ by the rollouts' error alone.
+    """
+
+    policies: ReplicatedGame
+    trials: ActionTrials
+    pooled: bool = False
+
+    def __getattr__(self, name: str) -> object:
+        if name in ("n_players", "noisy", "typical_cost", "max_cost"):
+            return getattr(self.policies, name)
+        raise AttributeError(name)
+
+    @property
+    def n_replicates(self) -> int:
+        return self.trials.groups
+
+    def play(self, requests: Sequence[Request]) -> list[Outcome]:
+        outcomes = self.policies.play(requests)
+        return [Outcome(self._returns(*pair), pair[1].costs) for pair in zip(requests, outcomes, strict=True)]
+
+    def _returns(self, request: Request, outcome: Outcome) -> np.ndarray:
+        arena, probs = self.trials.arena, np.asarray(outcome.values, float)
+        probs = probs / probs.sum(axis=1, keepdims=True)
+        horizon = None if arena.longest == math.inf else int(arena.longest)
+        groups = (request.replicate, None) if self.pooled else (request.replicate,)
+        returns = [local_returns(probs, self.trials.excursions(group), arena.gamma, horizon) for group in groups]
+        return require_finite(np.stack(returns, axis=1), request.coalitions, self.trials.world.features.names)
+
+
+def refine(
+    trials: ActionTrials, solve: Callable[[bool], Estimate], tolerance: float | None, valid: Callable[[], bool]
+) -> Estimate | None:
+    """Add rollouts until their part of the error is within the tolerance. None if sharing turns out not to be valid.
+
+    `solve(final)` estimates the pooled `SharedGame`, roughly or in full.
+    """
+    while valid():
+        affordable = trials.affordable()
+        wanted = affordable if tolerance is None else _streams_wanted(trials, solve(False), tolerance)
+        if min(wanted, affordable) <= trials.streams // 10 or not trials.add(min(wanted, affordable)):
+            return _first_output(solve(True))
+    return None
+
+
+def _streams_wanted(trials: ActionTrials, estimate: Estimate, tolerance: float) -> int:
+    size = max(abs(estimate.base[0]), abs(estimate.full[0]))
+    target = _SHARE_OF_ERROR * tolerance * max(np.abs(estimate.values).max(initial=0), SCALE_FLOOR * size)
+    error = _rollout_error(estimate).max()
+    shortfall = (error / target) ** 2 if target else 0
+    # Until there are many streams, an outcome that is rare but large may not have shown up at all.
+    least = -(-_TRUSTED_STREAMS // trials.groups) - trials.streams
+    return max(least, math.ceil(trials.streams * (min(1.3 * shortfall, 32) - 1)) if shortfall > 1 else 0)
+
+
+def _rollout_error(estimate: Estimate) -> np.ndarray:
+    return standard_error(estimate.deviations[..., 0] - estimate.deviations[..., 1])
+
+
+def _first_output(estimate: Estimate) -> Estimate:
+    sampling = np.hypot(estimate.sampling_stderr[:, 1], _rollout_error(estimate)[:-2])
+    return replace(
+        estimate,
+        values=estimate.values[:, :1],
+        base=estimate.base[:1],
+        full=estimate.full[:1],
+        deviations=estimate.deviations[..., :1],
+        sampling_stderr=np.minimum(sampling[:, None], estimate.stderr[:, :1]),
+    )

@@ -1,0 +1,117 @@
+"""SVERL-P by rollouts: each row of the game is one return of the masked agent (Equations 10 and 12)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from sverl_gym.conditionals.interface import thin
+from sverl_gym.equations import require_finite
+from sverl_gym.games.setting import Arena, Models
+from sverl_gym.randomness import derive_seed, private_globals
+from sverl_gym.rollouts.engine import Plan, Played, Scope, World, roll_out
+from sverl_gym.rollouts.starts import Starts
+from sverl_gym.shapley import Outcome, Request
+from sverl_gym.workers import Parcel
+
+_SAMPLED_NUMBERS = 2**21
+_SAMPLED_STATES = 2000
+
+
+class PerformanceGame:
+    """A replicated, noisy game whose rows cost env steps."""
+
+    noisy = True
+
+    def __init__(self, arena: Arena, models: Models, starts: Parcel, scope: Scope) -> None:
+        self.arena, self.models, self.starts, self.scope = arena, models, starts, scope
+        self.world: World = arena.world.value
+        self.n_players, self.n_replicates = len(self.world.features), models.groups
+        usual, most = starts.value.replay_steps(self.world)
+        self.typical_cost, self.max_cost = usual + arena.typical, most + arena.longest
+        self.step_cost = arena.state_cost + (models.cost if scope == "global" else 0)
+        self.on_progress: Callable[[float], object] = lambda steps: None
+        self.rollouts = 0
+        self._steps = 0.0
+        self._blind: list[tuple[np.ndarray, np.ndarray]] = []
+        self._blind_stride = 1
+
+    def play(self, requests: Sequence[Request]) -> list[Outcome]:
+        pieces = [(index, rows) for index, one in enumerate(requests) for rows in self._split(one.streams)]
+        tasks = [self._task(requests[index], rows) for index, rows in pieces]
+        rows_in_all = sum(len(request.streams) for request in requests)
+        steps_each = self._steps / self.rollouts if self.rollouts else self.typical_cost
+        played = self.arena.workers.map(
+            play_plan,
+            [self.arena.world, self.models.parcel, self.starts],
+            tasks,
+            seconds=1e-6 * rows_in_all * steps_each * self.step_cost,
+            on_result=lambda one: self.on_progress(one.steps.sum()),
+        )
+        values = [np.zeros((len(request.streams), 1)) for request in requests]
+        costs = [np.zeros(len(request.streams)) for request in requests]
+        cut_short = set()
+        for (index, rows), one in zip(pieces, played, strict=True):
+            costs[index][rows] = one.steps
+            if one.returns is None:
+                cut_short.add(index)
+                continue
+            coalitions = requests[index].coalitions[rows]
+            values[index][rows, 0] = require_finite(one.returns, coalitions, self.world.features.names)
+            self._keep_blind_states(one, coalitions)
+        self.rollouts += rows_in_all
+        self._steps += sum(cost.sum() for cost in costs)
+        return [Outcome(None if i in cut_short else values[i], costs[i]) for i in range(len(requests))]
+
+    def blind_states(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """An even sample of the states in which the agent was masked, with the coalition of each."""
+        if not self._blind:
+            return None
+        rows, coalitions = (np.concatenate(part) for part in zip(*self._blind, strict=True))
+        chosen = thin(np.arange(len(rows)), _SAMPLED_STATES)
+        return rows[chosen], coalitions[chosen]
+
+    def _split(self, streams: np.ndarray) -> list[np.ndarray]:
+        """The rows of a request in batches that one fleet can hold, with streams kept whole where they fit."""
+        order, most = np.argsort(streams, kind="stable"), self.world.most_lanes
+        count = -(-len(order) // most)
+        even = np.arange(1, count) * len(order) // count
+        whole = streams[order].searchsorted(streams[order[even]])
+        return np.split(order, np.where(even - whole < most // 4, whole, even))
+
+    def _task(self, request: Request, rows: np.ndarray) -> tuple[int, Plan]:
+        _, streams = np.unique(request.streams[rows], return_inverse=True)
+        return request.replicate, Plan(
+            streams=streams,
+            seed=derive_seed(request.seed, int(request.streams[rows[0]])),
+            gamma=self.arena.gamma,
+            horizon=self.arena.horizon,
+            coalitions=request.coalitions[rows],
+            scope=self.scope,
+            allowance=request.allowance * len(rows) / len(request.streams),
+        )
+
+    def _keep_blind_states(self, played: Played, coalitions: np.ndarray) -> None:
+        if played.blind_rows:
+            every = slice(None, None, self._blind_stride)
+            rows, lanes = np.concatenate(played.blind_rows)[every], np.concatenate(played.blind_lanes)[every]
+            self._blind.append((rows.copy(), coalitions[lanes]))
+        if sum(rows.size for rows, _ in self._blind) > _SAMPLED_NUMBERS:
+            rows, seen = (np.concatenate(part)[::2].copy() for part in zip(*self._blind, strict=True))
+            self._blind, self._blind_stride = [(rows, seen)], 2 * self._blind_stride
+
+
+def play_plan(world: World, models: Sequence | None, starts: Starts, task: tuple[int, Plan]) -> Played:
+    """Draw a start for each of the plan's streams, and roll out with one replicate's model."""
+    replicate, plan = task
+    count, rng = len(plan.streams), np.random.default_rng(derive_seed(plan.seed, "starts"))
+    with private_globals(derive_seed(plan.seed, "starts")):
+        chosen, spent = starts.draw(world, replicate, int(plan.streams.max()) + 1, rng, plan.allowance)
+    if chosen is None:
+        return Played.nothing(count)
+    model = models[replicate % len(models)] if models else None
+    played = roll_out(world, model, chosen, replace(plan, allowance=plan.allowance - spent))
+    played.steps = played.steps + spent / count
+    return played

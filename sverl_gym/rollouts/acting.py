@@ -1,0 +1,120 @@
+"""The masked policy (Equation 11), for a batch of envs that each hide their own features."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+
+from sverl_gym.conditionals import Conditional
+from sverl_gym.equations import restrict_to_legal
+from sverl_gym.policy import Policy, sample_choices
+from sverl_gym.randomness import SharedGenerator
+from sverl_gym.rollouts.masking import fill_in, masks_unobserved, with_masks
+
+if TYPE_CHECKING:
+    from gymnasium.spaces import Box
+
+JITTER = 1e-4
+"""The noise on every continuous action, as a share of half its range. It turns a chaotic return into an expectation."""
+
+_REDRAWS = (4, 32, 512)
+
+
+class Expecting(Protocol):
+    """A surrogate: it gives the masked policy's probabilities directly."""
+
+    def expect(self, rows: np.ndarray, observed: np.ndarray) -> np.ndarray: ...
+
+
+@dataclass
+class View:
+    """What a batch of envs shows the agent, and what the agent remembers of each."""
+
+    rows: np.ndarray
+    legal: np.ndarray | None = None
+    memory: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, which: np.ndarray | slice) -> View:
+        parts = (self.legal, self.memory)
+        return View(self.rows[which], *(None if part is None else part[which] for part in parts))
+
+    def remembering(self, memory: np.ndarray | None) -> View:
+        return View(self.rows, self.legal, memory)
+
+
+def act_masked(
+    policy: Policy, model: Conditional | Expecting, view: View, observed: np.ndarray, rng: SharedGenerator
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Actions drawn from the masked policy, and the next memory. Rows that observe everything act as usual."""
+    if hasattr(model, "expect"):
+        probs, seeing = expected(model, view, observed), observed.all(axis=1)
+        probs[seeing] = policy.outputs(view.rows[seeing], view[seeing].legal)
+        return sample_choices(restrict_to_legal(probs, view.legal), rng) + policy.actions.start, None
+    rows, own = fill_in(model, view.rows, view.legal, observed, rng)
+    actions, memory = policy.act(rows, rng, own, view.memory)
+    if view.legal is not None:
+        _redraw_illegal(policy, model, view, observed, actions, np.random.Generator(rng.bit_generator))
+    return actions, memory
+
+
+def expected(model: Expecting, view: View, observed: np.ndarray) -> np.ndarray:
+    return model.expect(with_masks(view.rows, view.legal), masks_unobserved(observed, view.legal))
+
+
+def _redraw_illegal(
+    policy: Policy, model: Conditional, view: View, observed: np.ndarray, actions: np.ndarray, rng: np.random.Generator
+) -> None:
+    """Rejection renormalises the mixture, not each draw. Where nothing legal turns up, the choice is uniform."""
+    assert view.legal is not None
+    left = np.flatnonzero(~_is_legal(policy, actions, view.legal))
+    for tries in _REDRAWS:
+        if not len(left):
+            return
+        again = np.repeat(left, tries)
+        rows, own = fill_in(model, view.rows[again], view.legal[again], observed[again], rng)
+        drawn, _ = policy.act(rows, rng, own, view[again].memory)
+        accepted = _is_legal(policy, drawn, view.legal[again]).reshape(len(left), tries)
+        found = accepted.any(axis=1)
+        actions[left[found]] = drawn[(np.arange(len(left)) * tries + accepted.argmax(axis=1))[found]]
+        left = left[~found]
+    actions[left] = random_actions(policy, len(left), view.legal[left], rng)
+
+
+def choice_places(policy: Policy, actions: np.ndarray) -> np.ndarray:
+    """Where each part of each discrete action stands among all the choices, as in an action mask."""
+    counts = np.array(policy.actions.counts)
+    return actions.reshape(len(actions), len(counts)).astype(np.intp) - policy.actions.start + counts.cumsum() - counts
+
+
+def _is_legal(policy: Policy, actions: np.ndarray, legal: np.ndarray) -> np.ndarray:
+    return np.take_along_axis(legal, choice_places(policy, actions), axis=1).all(axis=1)
+
+
+def random_actions(policy: Policy, count: int, legal: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
+    """Uniformly random legal actions. An unbounded Box is taken to run from -1 to 1."""
+    space = policy.actions.space
+    shape = (count, *(space.shape or ()))
+    if policy.actions.continuous:
+        box: Box = space  # type: ignore[assignment]
+        low, half = np.where(np.isfinite(box.low), box.low, -1), _half_range(box)
+        return np.clip(low + 2 * half * rng.random(shape), box.low, box.high).astype(space.dtype)
+    sizes, lowest = np.array(policy.actions.counts), policy.actions.start
+    allowed = np.ones((count, sizes.sum())) if legal is None else legal
+    parts = np.split(allowed, sizes.cumsum()[:-1], axis=1)
+    choices = [sample_choices(restrict_to_legal(np.ones(part.shape), part), rng) for part in parts]
+    return (np.stack(choices, axis=1) + lowest).reshape(shape).astype(space.dtype)
+
+
+def jittered(actions: np.ndarray, box: Box, rng: np.random.Generator) -> np.ndarray:
+    noisy = actions + JITTER * _half_range(box) * rng.standard_normal(actions.shape)
+    return np.minimum(np.maximum(noisy, box.low), box.high).astype(box.dtype)
+
+
+def _half_range(box: Box) -> np.ndarray:
+    half = box.high / 2 - box.low / 2
+    return np.where(half < 1e30, half, 1)

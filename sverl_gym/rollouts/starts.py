@@ -1,0 +1,136 @@
+"""Where rollouts begin: at one state, at resets, or at states that the agent visited."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+
+from sverl_gym.policy import Policy
+from sverl_gym.rollouts.acting import View
+from sverl_gym.rollouts.engine import World
+from sverl_gym.rollouts.occupancy import Episodes
+from sverl_gym.simulator import Replay, Start
+
+
+class Starts(Protocol):
+    def draw(
+        self, world: World, replicate: int, count: int, rng: np.random.Generator, allowance: float
+    ) -> tuple[list[Start] | None, int]:
+        """`count` starts, and the env steps spent on reaching them. None if that would pass the allowance."""
+
+    def replay_steps(self, world: World) -> tuple[float, float]:
+        """The env steps that a rollout spends on reaching its start: usually, and at most."""
+
+
+@dataclass(frozen=True)
+class OneOf:
+    """Each rollout begins at one of the given starts."""
+
+    starts: Sequence[Start]
+
+    def draw(
+        self, world: World, replicate: int, count: int, rng: np.random.Generator, allowance: float
+    ) -> tuple[list[Start], int]:
+        return [self.starts[index] for index in rng.integers(len(self.starts), size=count)], 0
+
+    def replay_steps(self, world: World) -> tuple[float, float]:
+        steps = [start.steps for start in self.starts]
+        return float(np.mean(steps)), max(steps)
+
+
+@dataclass(frozen=True)
+class Resets:
+    """Each rollout begins a new episode."""
+
+    def draw(
+        self, world: World, replicate: int, count: int, rng: np.random.Generator, allowance: float
+    ) -> tuple[list[Start], int]:
+        simulator, starts, spare = world.simulator, [], None
+        for seed in rng.integers(2**31, size=count).tolist():
+            spare, observation = simulator.begin(seed, spare)
+            starts.append(Start(simulator.layout.encode(observation), replay=Replay(seed, None, [])))
+        return starts, 0
+
+    def replay_steps(self, world: World) -> tuple[float, float]:
+        return 0, 0
+
+
+@dataclass(frozen=True)
+class Visited:
+    """Each rollout begins at a decision of its replicate's own episodes: any, or one of `candidates`."""
+
+    groups: Sequence[Episodes]
+    candidates: Sequence[np.ndarray] | None = None
+
+    def pick(self, replicate: int, count: int, rng: np.random.Generator) -> tuple[Episodes, np.ndarray]:
+        group = replicate % len(self.groups)
+        episodes = self.groups[group]
+        return episodes, rng.choice(len(episodes.rows) if self.candidates is None else self.candidates[group], count)
+
+    def draw(
+        self, world: World, replicate: int, count: int, rng: np.random.Generator, allowance: float
+    ) -> tuple[list[Start] | None, int]:
+        return revisit(world, *self.pick(replicate, count, rng), allowance)
+
+    def view(self, policy: Policy, replicate: int, count: int, rng: np.random.Generator) -> View:
+        """What the agent saw and remembered at `count` of the decisions."""
+        episodes, places = self.pick(replicate, count, rng)
+        return View(episodes.rows, episodes.masks)[places].remembering(_memories_at(policy, episodes, places))
+
+    def replay_steps(self, world: World) -> tuple[float, float]:
+        if world.simulator.placement:
+            return 0, 0
+        steps = np.concatenate([group.step_of for group in self.groups])
+        return float(steps.mean()) / (2 if world.simulator.copyable else 1), float(steps.max())
+
+
+def revisit(
+    world: World, episodes: Episodes, places: np.ndarray, allowance: float = np.inf
+) -> tuple[list[Start] | None, int]:
+    """Starts at the given decisions, and the env steps spent. An env that can be copied replays each episode once."""
+    simulator, which = world.simulator, episodes.episode_of[places]
+    firsts = episodes.firsts[which]
+    spent = 0
+    if simulator.placement:
+        starts = [Start(episodes.rows[place]) for place in places]
+    elif not simulator.copyable:
+        replays = (
+            Replay(int(episodes.seeds[episode]), None, episodes.actions[first:place])
+            for episode, first, place in zip(which, firsts, places, strict=True)
+        )
+        starts = [Start(episodes.rows[place], replay=replay) for place, replay in zip(places, replays, strict=True)]
+    else:
+        spent = sum(int((places - firsts)[which == episode].max()) for episode in np.unique(which))
+        if spent > allowance:
+            return None, 0
+        copies = {}
+        for episode in np.unique(which):
+            (env, observation), reached = simulator.begin(int(episodes.seeds[episode])), episodes.firsts[episode]
+            for place in np.unique(places[which == episode]):
+                simulator.advance(env, observation, episodes.actions[reached:place], episodes.rows[place])
+                copies[place], reached = simulator.capture(env, episodes.rows[place]), place
+        starts = [copies[place] for place in places]
+    if (memories := _memories_at(world.policy, episodes, places)) is not None:
+        starts = [replace(start, memory=memory) for start, memory in zip(starts, memories, strict=True)]
+    return starts, spent
+
+
+def _memories_at(policy: Policy, episodes: Episodes, places: np.ndarray) -> np.ndarray | None:
+    return recall(policy, episodes.rows, episodes.firsts[episodes.episode_of[places]], places)
+
+
+def recall(policy: Policy, rows: np.ndarray, firsts: np.ndarray, places: np.ndarray) -> np.ndarray | None:
+    """A recurrent agent's memory on arriving at each of `rows[places]`, in episodes that began at `rows[firsts]`."""
+    if not policy.memory_size:
+        return None
+    beginnings, lanes = np.unique(firsts, return_inverse=True)
+    steps, rng = places - firsts, np.random.default_rng(0)
+    found = np.zeros((len(places), policy.memory_size), np.float32)
+    memory = np.zeros((len(beginnings), policy.memory_size), np.float32)
+    for step in range(steps.max()):
+        memory = np.asarray(policy.act(rows[np.minimum(beginnings + step, len(rows) - 1)], rng, None, memory)[1])
+        found[steps == step + 1] = memory[lanes[steps == step + 1]]
+    return found
