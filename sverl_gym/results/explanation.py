@@ -110,7 +110,7 @@ class Explanation(Result):
     def from_estimate(cls, estimate: Estimate, *, scalar: bool, **fields: Any) -> Explanation:
         """One state's explanation. With `scalar`, the estimate's only output loses its axis."""
         output = 0 if scalar else slice(None)
-        rows = (slice(None, -2), -2, -1)
+        rows: tuple[slice | int, ...] = (slice(None, -2), -2, -1)
         values = (estimate.values, estimate.base, estimate.full)
         sampled = len(estimate.deviations) > 0
         known: dict[str, Any] = {"method": "sampled" if sampled else "exact"}
@@ -170,7 +170,7 @@ class Explanation(Result):
             shape[state_axis] = index.size
             return np.take_along_axis(array, index.reshape(shape), axis=-1)[..., 0]
 
-        picked = {name: pick(array) for name, array in self._present(_VALUES + _ERRORS).items()}
+        picked: dict[str, Any] = {name: pick(array) for name, array in self._present(_VALUES + _ERRORS).items()}
         picked |= {name: pick(array, 1) for name, array in self._present(_DEVIATIONS).items()}
         effects = self.effects and self.effects.map(pick)
         return replace(self, output_names=None, action=None, outputs_chosen=(name,), effects=effects, **picked)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -60,7 +61,8 @@ class Summary:
 
 
 def printable(text: str) -> str:
-    """`text` with an escape in place of each character that the console cannot show."""
+    """`text` with an escape in place of each character that the console cannot show, or would act on."""
+    text = re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 

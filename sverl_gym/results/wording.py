@@ -163,7 +163,7 @@ def _ends(result: Explanation) -> str:
         return f"With no player, {quantity(result)} is {none}; with all, {every}. The values add up to {gap}."
     when = ""
     if result.kind == "performance":
-        spans = {"global": " at any step", "local": " at this state", None: " at this state"}
+        spans: dict[object, str] = {"global": " at any step", "local": " at this state", None: " at this state"}
         when = spans.get(result.scope) or f" for the first {count(int(result.scope or 0), 'step')}"
     return (
         f"With no feature seen{when}, {quantity(result)} is {none}; with all seen, {every}. "

@@ -55,6 +55,11 @@ def test_a_console_without_utf8(monkeypatch):
     assert b"\\u89d2\\u5ea6" in console.buffer.getvalue() and b"vitesse_\xe9" in console.buffer.getvalue()
 
 
+def test_control_characters_in_names_are_shown_not_obeyed():
+    text = str(samples.explanation(2, feature_names=["two\nlines", "\x1b[32mgreen"]))
+    assert r"two\nlines" in text and r"\x1b[32mgreen" in text
+
+
 def test_many_features_and_outputs_stay_short():
     for result in (samples.explanation(111, effects=True), samples.continuous(111, 17), samples.many(111)):
         assert len(str(result).splitlines()) < 55 and "other features" in str(result)

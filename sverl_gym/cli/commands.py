@@ -1,0 +1,110 @@
+"""What each command does, given its parsed arguments."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import sverl_gym as sv
+from sverl_gym.cli import outputs
+from sverl_gym.cli.loading import load_agent
+from sverl_gym.cli.state_option import normalized, parse_state
+from sverl_gym.errors import InputError
+
+_EXPLAINER_OPTIONS = "method conditional features n_states gamma horizon deterministic seed n_jobs progress device"
+_QUESTION_OPTIONS = "kind scope start estimator budget tolerance effects"
+
+DEMO_STATE = (0.0, 0.0, 0.1, 0.26)
+"""The pole leans right and is falling. The agent recovers from a push to the right, but not from one to the left."""
+
+
+def explain(arguments: Namespace) -> None:
+    paths, question = outputs.writable(arguments.output), _given(arguments, _QUESTION_OPTIONS)
+    _refuse_unused(arguments, question)
+    state = None if arguments.state is None else parse_state(arguments.state)
+    agent, env = _agent_and_env(arguments)
+    if state is not None and arguments.vecnormalize:
+        state = normalized(state, env)
+    explainer = sv.Explainer(agent, env, **_given(arguments, _EXPLAINER_OPTIONS))
+    if arguments.step is not None:
+        states = explainer.record(arguments.seed)
+        if arguments.step >= len(states):
+            last = len(states) - 1
+            raise InputError(f"--step is {arguments.step}, but the episode from this seed has steps 0 to {last}.")
+        state = states[arguments.step]
+    if arguments.episode:
+        outputs.show(explainer.explain_episode(seed=arguments.seed, **question), paths)
+    elif arguments.select is not None:
+        outputs.show(explainer.select_features(keep=arguments.select, **question), paths)
+    else:
+        outputs.show(explainer.explain(state, **question), paths)
+
+
+def check(arguments: Namespace) -> None:
+    paths = outputs.writable(arguments.output, outputs.DOCUMENTS)
+    outputs.show(sv.check(*_agent_and_env(arguments), **_given(arguments, "deterministic seed")), paths)
+
+
+def demo(_: Namespace) -> None:
+    picture, page = outputs.writable(["sverl-demo.png", "sverl-demo.html"])
+    print(
+        "Explaining a PPO agent for CartPole: first overall, then at a rare state where the pole is falling.",
+        flush=True,
+    )
+    from matplotlib.figure import Figure
+
+    from sverl_agents import cartpole_ppo
+
+    explainer = sv.Explainer(cartpole_ppo(), "CartPole-v1", seed=0)
+    figure, results = Figure(figsize=(11, 3), layout="constrained"), []
+    for state, ax in zip((None, DEMO_STATE), figure.subplots(1, 2), strict=True):
+        results.append(explainer.explain(state))
+        print(f"\n{results[-1]}\n", flush=True)
+        results[-1].plot(ax=ax)
+    outputs.save_picture(figure, picture)
+    sv.report(page, *results, title="What does a PPO agent for CartPole depend on?")
+    outputs.announce([picture, page])
+
+
+def paper(arguments: Namespace) -> None:
+    from sverl_gym.cli.paper import run
+
+    run(Path(arguments.output).expanduser())
+
+
+def _given(arguments: Namespace, names: str) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in names.split() if getattr(arguments, name) is not None}
+
+
+def _refuse_unused(arguments: Namespace, question: dict[str, Any]) -> None:
+    if arguments.step is not None and arguments.seed is None:
+        raise InputError("--step needs --seed, which says what episode the step belongs to.")
+    if arguments.select is not None and (unused := question.keys() - {"budget"}):
+        raise InputError(f"--{min(unused)} has no meaning with --select. Leave one of them out.")
+
+
+def _agent_and_env(arguments: Namespace) -> tuple[Any, Any]:
+    importlib.import_module("sverl_envs")
+    for name in arguments.modules:
+        _import(name)
+    options = _given(arguments, "algo vecnormalize")
+    return load_agent(arguments.model, arguments.env, env_kwargs=dict(arguments.env_arg), **options)
+
+
+def _import(name: str) -> None:
+    """Import a module or file as a script in the current folder would. Workers inherit the path, and find it too."""
+    folders, module = [Path.cwd()], name
+    if name.endswith(".py") or "/" in name or os.sep in name:
+        path = Path(name).expanduser().resolve()
+        if not path.exists():
+            raise InputError(f"--import names {path}, which does not exist.")
+        folders, module = [path.parent, *folders], path.name.removesuffix(".py")
+    sys.path[:0] = map(str, folders)
+    try:
+        importlib.import_module(module)
+    except Exception as error:  # the user's module can raise anything
+        raise InputError(f"--import {name} failed in {Path.cwd()}: {type(error).__name__}: {error}") from error

@@ -1,0 +1,57 @@
+"""The observation that `--state` gives, however it was typed, pasted or saved."""
+
+from __future__ import annotations
+
+import ast
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sverl_gym.errors import InputError
+from sverl_gym.features import Layout, read_state
+
+_FILES = (".npy", ".json", ".txt", ".csv")
+_GAP = re.compile(r"(?<=[\d.\])])(?:\s*;\s*|\s+)(?=[-+\d.\[(])")
+"""Spaces or a semicolon between two items, where Python wants a comma."""
+_DRESSING = re.compile(r",\s*dtype=[\w.]+|\b(?:np\.|numpy\.|torch\.)?(?:array|tensor|(?:float|u?int)\d+)(?=\()")
+"""What NumPy and torch print around the numbers."""
+
+
+def parse_state(text: str) -> Any:
+    """Numbers, nested lists or a dict, from Python, JSON or NumPy's printed form, or from a file that holds one."""
+    if text.lower().endswith(_FILES):
+        file = Path(text).expanduser()
+        try:
+            if file.suffix.lower() == ".npy":
+                return np.load(file, allow_pickle=False)
+            text = file.read_text("utf-8-sig")
+        except (OSError, ValueError, EOFError) as error:
+            raise InputError(f"--state names the file {file}, which cannot be read: {error}") from error
+    plain = _DRESSING.sub("", text.strip().replace("\N{MINUS SIGN}", "-"))
+    if re.search(r"\d,\d", plain) and re.search(r"\d[\s;]+[-+\d]", plain):
+        raise InputError(f"In --state {text[:60]!r}, a comma could be a decimal mark. Write decimals with a point.")
+    if "..." in plain:
+        raise InputError("--state has numbers left out as '...'. Save it with numpy.save and name the file.")
+    try:
+        return ast.literal_eval(" ".join(_GAP.sub(",", plain).split()))
+    except (ValueError, SyntaxError, TypeError):
+        raise InputError(
+            f"--state {text[:60]!r} is not an observation. Give finite numbers such as 0,0,0.1,0.5, a quoted list or "
+            f"dict, or a file that ends in {', '.join(_FILES)}."
+        ) from None
+
+
+def normalized(state: Any, env: Any) -> Any:
+    """A state in the sensor's units, as the `VecNormalize` env would return it."""
+    layout = Layout(env.venv.observation_space)
+    # Checked first, because normalising would broadcast a state of the wrong shape into a right one.
+    row = read_state(layout, state)
+    observation = env.normalize_obs(layout.decode(row))
+    if not np.allclose(layout.encode(env.unnormalize_obs(observation)), row, rtol=1e-3, atol=1e-3):
+        raise InputError(
+            "--state lies so far from the states of training that VecNormalize would clip it. Give it in the "
+            "sensor's own units, not normalised."
+        )
+    return observation

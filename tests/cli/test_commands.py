@@ -1,0 +1,114 @@
+import sys
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from stable_baselines3 import PPO
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+from sverl_agents import cartpole_ppo
+from sverl_agents.cartpole import MODEL_FILE
+from sverl_gym.cli import commands, main
+from sverl_gym.results import Result
+
+CARTPOLE = [str(MODEL_FILE), "--env", "CartPole-v1"]
+QUICK = ["--conditional", "marginal", "--n-states", "400", "--n-jobs", "1", "--seed", "3"]
+OWN_ENV = """
+import gymnasium as gym
+gym.register("{name}-v0", lambda steps: gym.wrappers.TimeLimit(gym.envs.classic_control.CartPoleEnv(), steps))
+"""
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+
+
+def saved_by(*argv):
+    assert main([*argv, "-o", "result.json"]) == 0
+    return Result.load("result.json")
+
+
+def test_a_state_is_explained_into_every_format(tmp_path, capsys):
+    files = ["-o", "why.HTML", "-o", "why.png", "-o", "why.svg"]
+    result = saved_by("explain", *CARTPOLE, *QUICK, "--kind", "policy", "--state", "-0.1,0,0.1,0.26", *files)
+    np.testing.assert_allclose(result.feature_values, [-0.1, 0, 0.1, 0.26], rtol=1e-6)
+    assert result.action == 1 and (result.settings["seed"], result.settings["conditional"]) == (3, "marginal")
+    assert str(result) in capsys.readouterr().out
+    assert "Why does the agent choose" in (tmp_path / "why.HTML").read_text("utf-8")
+    assert (tmp_path / "why.png").read_bytes()[:4] == b"\x89PNG" and b"<svg" in (tmp_path / "why.svg").read_bytes()
+
+
+def test_a_step_is_that_of_the_episode_from_the_seed():
+    env, agent = gym.make("CartPole-v1"), cartpole_ppo()
+    observation, _ = env.reset(seed=3)
+    for _ in range(5):
+        observation, *_ = env.step(agent.predict(observation, deterministic=True)[0])
+    result = saved_by("explain", *CARTPOLE, *QUICK, "--kind", "value", "--step", "5")
+    np.testing.assert_allclose(result.feature_values, observation, rtol=1e-6)
+
+
+def test_an_episode_and_a_selection():
+    short = [*CARTPOLE, *QUICK, "--env-arg", "max_episode_steps=20"]
+    assert saved_by("explain", *short, "--episode").values.shape == (20, 4, 2)
+    assert saved_by("explain", *short, "--select", "0.5").keep == 0.5
+
+
+def test_a_state_is_given_in_the_sensors_units(capsys):
+    env = VecNormalize(DummyVecEnv([lambda: gym.make("CartPole-v1")]))
+    env.obs_rms.mean, env.obs_rms.var = np.array([0.1, -0.2, 0.01, 0.0]), np.array([0.04, 0.25, 0.001, 0.3])
+    PPO("MlpPolicy", env, device="cpu").save("model.zip")
+    env.save("statistics.pkl")
+    command = ["explain", "model.zip", "--env", "CartPole-v1", "--vecnormalize", "statistics.pkl", *QUICK]
+    result = saved_by(*command, "--kind", "policy", "--state", "0.3,0,0.1,0.26")
+    np.testing.assert_allclose(result.feature_values, [0.3, 0, 0.1, 0.26], atol=1e-6)
+    for state, message in (("0.1", "has shape ()"), ("0,0,2,0", "would clip")):
+        assert main([*command, "--state", state]) == 1 and message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "option"), [("own_a", "own_a"), ("own_b", "code/own_b.py")])
+def test_an_env_of_ones_own(name, option, tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / option).with_suffix(".py").write_text(OWN_ENV.format(name=name))
+    report = saved_by("check", str(MODEL_FILE), "--env", f"{name}-v0", "--import", option, "--env-arg", "steps=17")
+    assert report.mean_return == 17
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["absent.zip", "--env", "CartPole-v1"], "does not exist"),
+        (["absent.zip", "--env", "CartPole-v1", "-o", "nowhere/a.json"], "Cannot write"),
+        (["absent.zip", "--env", "CartPole-v1", "-o", "a.docx"], ".json, .html"),
+        ([*CARTPOLE, "--import", "absent_module"], "No module named 'absent_module'"),
+        ([*CARTPOLE, "--step", "3"], "needs --seed"),
+        ([*CARTPOLE, *QUICK, "--step", "500"], "steps 0 to 499"),
+        ([*CARTPOLE, "--select", "--scope", "5"], "--scope has no meaning"),
+        ([*CARTPOLE, "--state", "1,2"], "shape (2,)"),
+        ([*CARTPOLE, "--conditional", "gauss"], "gauss"),
+    ],
+)
+def test_an_error_is_one_message(argv, message, capsys):
+    assert main(["explain", *argv]) == 1
+    out, err = capsys.readouterr()
+    assert not out and err.startswith("sverl: error: ") and err.count("\n") == 1 and message in err
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "message"),
+    [(KeyboardInterrupt(), 130, "interrupted"), (ZeroDivisionError("in the env"), 1, "ZeroDivisionError: in the env")],
+)
+def test_ctrl_c_and_foreign_errors_have_no_traceback(error, status, message, monkeypatch, capsys):
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr(commands, "load_agent", fail)
+    assert main(["check", *CARTPOLE]) == status and message in capsys.readouterr().err
+
+
+def test_the_demo_finds_values_that_matter(tmp_path, capsys):
+    assert main(["demo"]) == 0
+    out = capsys.readouterr().out
+    assert "worth overall" in out and "worth at this state" in out and "No value differs" not in out
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["sverl-demo.html", "sverl-demo.png"]
