@@ -10,9 +10,9 @@ import numpy as np
 from scipy import sparse
 
 from sverl_gym.equations import Excursions, local_returns, restrict_to_legal, unlimited_returns
-from sverl_gym.errors import InputError, TooLargeError
+from sverl_gym.errors import InputError
 from sverl_gym.tabular.chains import MOST_SWEEPS, Chain, sweeps
-from sverl_gym.tabular.model import WAY_OUT, Growing, Model
+from sverl_gym.tabular.model import Growing, Model, too_large
 from sverl_gym.tabular.regions import Region, explore
 
 if TYPE_CHECKING:
@@ -135,10 +135,7 @@ class Behaviour:
         rewards, returns = excursions.transpose(1, 0, 2)
         work = len(probs) * self.horizon * returns.shape[1]
         if returns.any() and (self.horizon > MOST_SWEEPS or work > _MOST_RENEWAL_WORK):
-            raise TooLargeError(
-                f"Following {len(probs):,} coalitions for {self.horizon:,} steps is too much to solve exactly. Pass a "
-                f"shorter horizon. Or: {WAY_OUT}"
-            )
+            raise too_large(f"it follows {len(probs):,} coalitions for {self.horizon:,} steps", "a shorter horizon")
         return local_returns(probs, Excursions(rewards, returns), self.gamma, self.horizon)
 
     def _ask_about(self, states: np.ndarray) -> None:
@@ -156,7 +153,7 @@ class Behaviour:
         """Every legal action in `starts`, and the agent's own choices elsewhere."""
 
         def choose(states: np.ndarray) -> np.ndarray:
-            return self.model.masks[states] if states is starts else self._taken(states)
+            return np.where(np.isin(states, starts)[:, None], self.model.masks[states], self._taken(states))
 
         return explore(self.model, starts, choose, steps=self.horizon)
 

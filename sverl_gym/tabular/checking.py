@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -46,7 +46,7 @@ def find_model(new_env: Callable[[], gym.Env], layout: Layout, actions: Actions)
             else:
                 trial.restart(2_000)
                 trial.steer(15_000)
-                trial.wander(5_000)
+                trial.wander(10_000 if trial.met_chance else 3_000)
             trial.compare_frequencies()
         except ModelError:
             raise
@@ -91,15 +91,6 @@ class _Tally:
         self.counts[place] += 1
         return self.outcomes[place][1]
 
-    def evidence(self) -> np.ndarray:
-        """The log of the odds on the counts under Dirichlet priors around the model, against the model itself."""
-        from scipy.special import gammaln
-
-        prior, counts = _CONCENTRATIONS * self.probs, np.array(self.counts)
-        rising = (gammaln(prior + counts) - gammaln(prior)).sum(1)
-        total = gammaln(_CONCENTRATIONS + counts.sum()) - gammaln(_CONCENTRATIONS)
-        return rising - total[:, 0] - counts @ np.log(self.probs)
-
 
 class _Trial:
     """Plays a live env, and raises `ModelError` at the first thing that the model rules out."""
@@ -141,19 +132,20 @@ class _Trial:
             self._step(next((action for action in drawn if not self._may_end(action)), drawn[0]))
 
     def compare_frequencies(self) -> None:
-        """Test each point of chance, and all of them together.
+        """Test the starts, each action in each state, and together the actions that have the same odds."""
+        if _too_unlikely([(self._starts.probs, self._starts.counts)]):
+            raise _mismatch("its start states do not occur as often as the model says")
+        tallies = [(tally.probs, tally.counts) for tally in self._tallies.values() if len(tally.probs) > 1]
+        pooled: dict[tuple[float, ...], Any] = {}
+        for probs, counts in tallies:
+            odds = tuple(float(f"{probability:.12g}") for probability in probs)
+            pooled[odds] = np.add(pooled.get(odds, 0), counts)
+        if _too_unlikely(tallies) or _too_unlikely(list(pooled.items())):
+            raise _mismatch("its transitions do not occur as often as the model says")
 
-        Each statistic is a likelihood ratio with mean 1 if the model is right, however the actions were chosen. So it
-        passes x with probability at most 1 / x, which bounds the false alarms.
-        """
-        tallies = [t for t in (self._starts, *self._tallies.values()) if len(t.probs) > 1 and sum(t.counts) > 1]
-        if not tallies:
-            return
-        evidence = np.array([tally.evidence() for tally in tallies])
-        threshold = math.log(len(_CONCENTRATIONS) * (len(self._tallies) + 2) / _FALSE_ALARM)
-        if max(evidence.max(), evidence.sum(0).max()) > threshold:
-            what = "start states" if tallies[evidence.max(1).argmax()] is self._starts else "transitions"
-            raise _mismatch(f"its {what} do not occur as often as the model says")
+    @property
+    def met_chance(self) -> bool:
+        return any(len(tally.probs) > 1 for tally in self._tallies.values())
 
     def _may_end(self, action: int) -> bool:
         return any(state == ENDED for state, _ in self._tally(action).outcomes)
@@ -200,6 +192,25 @@ class _Trial:
         if self._masks and not np.array_equal(np.asarray(self._masks(), bool), self._model.masks[state]):
             raise _mismatch(f"its action mask in the state {self._model.describe(state)} is not the model's")
         self._state = state
+
+
+def _too_unlikely(tallies: Sequence[tuple[Sequence[float], Sequence[int]]]) -> bool:
+    """Whether counts refute their probabilities, in any one tally or in all together.
+
+    The statistics are likelihood ratios: of Dirichlet priors around the model, from wide to tight, against the model.
+    If the model is right they have mean 1, however the actions were chosen, and so pass x with probability below 1 / x.
+    """
+    from scipy.special import gammaln
+
+    if not tallies:
+        return False
+    probs, counts = (np.concatenate(part) for part in zip(*tallies, strict=True))
+    first = np.cumsum([0, *(len(tally[0]) for tally in tallies[:-1])])
+    prior, totals = _CONCENTRATIONS * probs, np.add.reduceat(counts, first)
+    log_ratios = np.add.reduceat(gammaln(prior + counts) - gammaln(prior) - counts * np.log(probs), first, axis=1)
+    log_ratios -= gammaln(_CONCENTRATIONS + totals) - gammaln(_CONCENTRATIONS)
+    largest = max(log_ratios.max(), log_ratios.sum(1).max())
+    return bool(largest > math.log(len(_CONCENTRATIONS) * (len(tallies) + 1) / _FALSE_ALARM))
 
 
 def _mismatch(detail: str) -> ModelError:

@@ -8,7 +8,7 @@ import numpy as np
 
 from sverl_gym.errors import TooLargeError
 from sverl_gym.shapley import Estimate, Game
-from sverl_gym.tabular.model import WAY_OUT
+from sverl_gym.tabular.model import too_large
 
 MOST_STATES = 5_000
 _MOST_SETS = 300_000
@@ -25,7 +25,7 @@ def count_coalitions(agree: np.ndarray, game: Game, n_outputs: int) -> Estimate:
     """
     agree, n = np.unique(agree, axis=0), agree.shape[1]
     if len(agree) > MOST_STATES:
-        raise _too_large(n, f"{len(agree):,} different states, where the limit is {MOST_STATES:,}")
+        raise _too_large(n, f"{len(agree):,} different states to weigh, and the limit is {MOST_STATES:,}")
     # Features that keep the same states act as one, which is observed if any of them is.
     kept = [int.from_bytes(np.packbits(column).tobytes()) for column in agree.T]
     everyone = int.from_bytes(np.packbits(np.ones(len(agree), bool)).tobytes())
@@ -39,7 +39,7 @@ def count_coalitions(agree: np.ndarray, game: Game, n_outputs: int) -> Estimate:
         before = len(numbers)
         narrowed.append(np.array([numbers.setdefault(left & states, len(numbers)) for left in list(numbers)]))
         if len(numbers) > (most := min(_MOST_SETS, _MOST_CELLS // max(n_outputs, n))):
-            raise _too_large(n, f"over {most:,} different sets of the {len(agree):,} states")
+            raise _too_large(n, f"over {most:,} different sets of the {len(agree):,} states possible")
         children, parents = np.unique(narrowed[-1], return_index=True)
         coalitions = np.vstack([coalitions, coalitions[parents[children >= before]]])
         coalitions[before:, kept.index(states)] = True
@@ -59,7 +59,7 @@ def count_coalitions(agree: np.ndarray, game: Game, n_outputs: int) -> Estimate:
 
 def _mean_gains(narrowed: list[np.ndarray], hidden: np.ndarray, worth: np.ndarray) -> np.ndarray:
     """What observing each group adds on average, when every other group g is hidden with probability `hidden[g]`."""
-    chances = [np.ones(1)]
+    chances: list[np.ndarray] = [np.ones(1)]
     for step, share in zip(narrowed, hidden, strict=True):
         chances.append(np.bincount(step, chances[-1] * (1 - share), len(step)))
         chances[-1][: len(step)] += chances[-2] * share
@@ -72,7 +72,4 @@ def _mean_gains(narrowed: list[np.ndarray], hidden: np.ndarray, worth: np.ndarra
 
 
 def _too_large(n: int, size: str) -> TooLargeError:
-    return TooLargeError(
-        f"{n} features have too many coalitions to list, and they cannot be counted either, because they leave {size}. "
-        f"Group the features. Or: {WAY_OUT}"
-    )
+    return too_large(f"the 2**{n} coalitions of {n} features leave {size}", "fewer features by grouping them")

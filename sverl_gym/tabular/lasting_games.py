@@ -8,9 +8,8 @@ import numpy as np
 from scipy import sparse
 
 from sverl_gym.equations import restrict_to_legal
-from sverl_gym.errors import TooLargeError
 from sverl_gym.tabular.behaviour import CELLS_PER_BATCH
-from sverl_gym.tabular.model import WAY_OUT
+from sverl_gym.tabular.model import too_large
 from sverl_gym.tabular.regions import MOST_PAIRS, explore
 from sverl_gym.tabular.state_games import StateGames
 
@@ -24,10 +23,10 @@ class LastingGame:
     With a number of steps as the scope, only the returns from `starts` hold.
     """
 
-    def __init__(self, games: StateGames, starts: np.ndarray, scope: str | int | None, n_coalitions: int = 1) -> None:
+    def __init__(self, games: StateGames, starts: np.ndarray, scope: str | int, n_coalitions: int = 1) -> None:
         self._games, self._behaviour, self._model = games, games.behaviour, games.behaviour.model
         horizon = self._behaviour.horizon
-        self._steps = scope if isinstance(scope, int) and scope < (horizon or np.inf) else None
+        self._steps = None if isinstance(scope, str) or scope >= (horizon or np.inf) else scope
         most_pairs = min(MOST_PAIRS, MOST_WEIGHTS // n_coalitions)
         self._region = explore(self._model, starts, steps=self._steps, most_pairs=most_pairs)
         self.states = self._region.states
@@ -35,9 +34,9 @@ class LastingGame:
     def __call__(self, coalitions: np.ndarray) -> np.ndarray:
         region, count = self._region, len(coalitions)
         if count * len(region.actions) > MOST_WEIGHTS:
-            raise TooLargeError(
-                f"{count:,} coalitions, each with {len(region.actions):,} actions in {len(self.states):,} states, are "
-                f"more than the {MOST_WEIGHTS:,} in all that exact mode allows. {WAY_OUT}"
+            raise too_large(
+                f"it needs {count:,} coalitions times {len(region.actions):,} pairs of a state and an action, and the "
+                f"limit is {MOST_WEIGHTS:,}"
             )
         probs = np.empty((count, len(region.actions)))
         if len(self.states) < count:

@@ -12,11 +12,17 @@ from sverl_gym.tabular.rules import Rules
 
 ENDED = -1
 """The next state of an outcome that terminates the episode."""
-WAY_OUT = "Use method='sampled'."
 
 _OUTCOME = np.dtype([("probability", float), ("state", np.int64), ("reward", float)])
 _MOST_CELLS = 40_000_000
 _MOST_OUTCOMES = 8_000_000
+
+
+def too_large(size: str, *ways_out: str) -> TooLargeError:
+    """A refusal that states the job's size and what to do instead."""
+    return TooLargeError(
+        f"Too large to solve exactly: {size}. Use " + ", or ".join(["method='sampled'", *ways_out]) + "."
+    )
 
 
 class Growing:
@@ -108,7 +114,7 @@ class Model:
             listed += [outcome for outcome in self.rules.transitions(self._observations[state], action) if outcome[0]]
             ends.append(len(listed))
             if len(self._outcomes.data) + len(listed) > _MOST_OUTCOMES:
-                raise TooLargeError(f"This needs over {_MOST_OUTCOMES:,} of the model's transitions. {WAY_OUT}")
+                raise too_large(f"it needs over {_MOST_OUTCOMES:,} of the model's transitions")
         counts = np.diff(ends)
         outcomes = np.empty(len(listed), _OUTCOME)
         outcomes["probability"] = _normalised(np.array([outcome[0] for outcome in listed], float), counts)
@@ -133,9 +139,9 @@ class Model:
     def _add(self, inner_keys: list[bytes], inner_rows: np.ndarray) -> None:
         numbers = range(len(self), len(self) + len(inner_rows))
         if numbers.stop * max(self.n_actions, self.rows.shape[1]) > _MOST_CELLS:
-            raise TooLargeError(
-                f"This needs over {len(self):,} states of {self.rows.shape[1]:,} numbers and {self.n_actions:,} "
-                f"actions each, and the table holds {_MOST_CELLS:,} cells. {WAY_OUT}"
+            raise too_large(
+                f"it needs over {len(self):,} states of {self.rows.shape[1]:,} numbers and {self.n_actions:,} "
+                f"actions each, and the table holds {_MOST_CELLS:,} cells"
             )
         rows = self.rules.shown(inner_rows)
         by_row = dict(zip(row_keys(rows), numbers, strict=True))

@@ -9,9 +9,8 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from sverl_gym.errors import TooLargeError
 from sverl_gym.tabular.chains import Chain
-from sverl_gym.tabular.model import ENDED, WAY_OUT, Model
+from sverl_gym.tabular.model import ENDED, Model, too_large
 
 MOST_STATES = 150_000
 MOST_PAIRS = 1_000_000
@@ -87,9 +86,9 @@ def explore(
         found.append(states)
         n_states, n_pairs = n_states + len(states), n_pairs + len(rows)
         if n_states > most_states or n_pairs > most_pairs:
-            raise TooLargeError(
-                f"This needs at least {n_states:,} states and {n_pairs:,} of their actions, and exact mode can afford "
-                f"{most_states:,} and {most_pairs:,} for it. {WAY_OUT}"
+            raise too_large(
+                f"it needs at least {n_states:,} states and {n_pairs:,} of their actions, and the limits for this "
+                f"question are {most_states:,} and {most_pairs:,}"
             )
         return np.stack([states[rows], actions])
 

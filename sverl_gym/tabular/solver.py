@@ -14,15 +14,15 @@ from sverl_gym.shapley import Estimate, Game, all_coalitions, exact_values
 from sverl_gym.tabular import counting
 from sverl_gym.tabular.behaviour import Behaviour
 from sverl_gym.tabular.lasting_games import MOST_WEIGHTS, LastingGame
-from sverl_gym.tabular.model import WAY_OUT, Model
-from sverl_gym.tabular.regions import MOST_STATES
+from sverl_gym.tabular.model import Model, too_large
+from sverl_gym.tabular.regions import MOST_PAIRS, MOST_STATES
 from sverl_gym.tabular.state_games import StateGames
 
 if TYPE_CHECKING:
     from sverl_gym.features import Features
     from sverl_gym.policy import Policy
 
-Scope = str | int | None
+Scope = str | int
 
 _MOST_TABLE_CELLS = 2**24
 _COUNTING_WORK = 2**22
@@ -52,15 +52,15 @@ class Solver:
             raise ModelError("The agent is recurrent, and its memory is no part of the env's model.")
         self._model, self._n = model, len(features)
         self._names = features.names
-        most_visited = MOST_STATES if 2**self._n <= _MOST_TABLE_CELLS else counting.MOST_STATES
+        most_visited = MOST_STATES if 2**self._n < _MOST_TABLE_CELLS else counting.MOST_STATES
         self._behaviour = Behaviour(model, policy, gamma, horizon, time_limit, most_visited)
         self._games = StateGames(self._behaviour, features, critic_scale)
         self._global_tables: dict[int, np.ndarray] = {}
 
     def explain(self, rows: np.ndarray | None, kind: str, scope: Scope, start: str) -> list[Estimate]:
         """The Shapley values at each row `(S, D)`, or without rows their one mean over the start states."""
-        if _lasts(kind, scope):
-            self._require_few_coalitions()
+        if _lasts(kind, scope) and rows is None and not self._global_tables:
+            self._lasting_game(self._model.starts, scope)  # refuses a huge job before its occupancy is solved
         states, weights = self._starts(start) if rows is None else (self._behaviour.locate(rows), None)
         distinct = list(dict.fromkeys(states.tolist()))
         if _lasts(kind, scope):
@@ -132,32 +132,37 @@ class Solver:
     def _explain_lasting(self, states: list[int], scope: Scope) -> Iterator[Estimate]:
         # A global game is solved for every state that it passes through, so later questions come free.
         tables = self._global_tables if scope == "global" else {}
-        coalitions = all_coalitions(self._n)
         if not tables.keys() >= set(states):
-            game = LastingGame(self._games, np.array(states), scope, len(coalitions))
+            game = self._lasting_game(np.array(states), scope)
             tables.clear()
-            tables.update(zip(game.states.tolist(), game(coalitions).T, strict=True))
-        table = self._finite(np.column_stack([tables[state] for state in states]), coalitions)
+            tables.update(zip(game.states.tolist(), game(all_coalitions(self._n)).T, strict=True))
+        table = self._finite(np.column_stack([tables[state] for state in states]), all_coalitions(self._n))
         values = exact_values(table)
         return (
             Estimate.exact(values[:, [i]], table[0, [i]], table[-1, [i]], evaluations=len(table))
             for i in range(len(states))
         )
 
-    def _require_few_coalitions(self) -> None:
-        """Refuse before the occupancy is solved, where the number of features already decides."""
-        if 2**self._n * self._model.n_actions > MOST_WEIGHTS:
-            raise TooLargeError(
-                f"Hiding features over several steps takes a solution for each of the 2**{self._n} coalitions, which "
-                f"is too many. Group the features, or ask for scope='local'. Or: {WAY_OUT}"
-            )
+    def _lasting_game(self, states: np.ndarray, scope: Scope) -> LastingGame:
+        """The game, if it can be played for every coalition."""
+        try:
+            return LastingGame(self._games, states, scope, 2**self._n)
+        except TooLargeError as error:
+            raise too_large(
+                f"keeping features hidden takes a solution for each of 2**{self._n} coalitions, which leaves room for "
+                f"{min(MOST_PAIRS, MOST_WEIGHTS >> self._n):,} pairs of a state and an action, and this needs more",
+                "scope='local'",
+                "fewer features by grouping them",
+            ) from error
 
     def _require_small_average(self, count: int, kind: str, cells_each: int) -> None:
         work = count * (cells_each + len(self._behaviour.occupancy[0]) * (self._n + self._width(kind)))
         if work > _MOST_AVERAGE_WORK:
-            raise TooLargeError(
-                f"The mean over {count:,} states with {self._n} features takes about {work:.0e} operations, and exact "
-                f"mode allows {_MOST_AVERAGE_WORK:.0e}. Explain chosen states, or use start='initial'. Or: {WAY_OUT}"
+            raise too_large(
+                f"the mean over {count:,} states with {self._n} features takes about {work:.0e} operations, and the "
+                f"limit is {_MOST_AVERAGE_WORK:.0e}",
+                "chosen states",
+                "start='initial'",
             )
 
     def _finite(self, returns: np.ndarray, coalitions: np.ndarray) -> np.ndarray:

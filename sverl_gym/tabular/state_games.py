@@ -27,7 +27,7 @@ class StateGames:
         self._model, self._critic_scale = behaviour.model, critic_scale
         self._outputs: dict[tuple[str, bool], np.ndarray] = {}
 
-    def build(self, states: np.ndarray, kind: str, scope: str | int | None) -> Iterator[Game]:
+    def build(self, states: np.ndarray, kind: str, scope: str | int) -> Iterator[Game]:
         """One game for each of the distinct states."""
         if kind != "performance":
             yield from (self._prediction(state, kind) for state in states)

@@ -15,7 +15,8 @@ def model_of(env):
 
 def solver_for(agent, env, *, gamma=1.0, horizon=None, time_limit=None, features=None, **options):
     layout = find_layout(env)
-    time_limit = time_limit or (env.spec and env.spec.max_episode_steps)
+    if env is not env.unwrapped:
+        time_limit = env.spec.max_episode_steps
     return Solver(
         options.pop("model", None) or model_of(env),
         make_policy(agent, layout, find_actions(env)),
