@@ -13,7 +13,7 @@ import sverl_gym as sv
 from sverl_gym.cli import outputs
 from sverl_gym.cli.loading import load_agent
 from sverl_gym.cli.state_option import normalized, parse_state
-from sverl_gym.errors import InputError
+from sverl_gym.errors import InputError, RestoreError
 
 _EXPLAINER_OPTIONS = "method conditional features n_states gamma horizon deterministic seed n_jobs progress device"
 _QUESTION_OPTIONS = "kind scope start estimator budget tolerance effects"
@@ -41,7 +41,11 @@ def explain(arguments: Namespace) -> None:
     elif arguments.select is not None:
         outputs.show(explainer.select_features(keep=arguments.select, **question), paths)
     else:
-        outputs.show(explainer.explain(state, **question), paths)
+        try:
+            outputs.show(explainer.explain(state, **question), paths)
+        except RestoreError as error:
+            advice = " On the command line, use --seed and --step in place of --state." if arguments.state else ""
+            raise RestoreError(f"{error}{advice}") from error
 
 
 def check(arguments: Namespace) -> None:

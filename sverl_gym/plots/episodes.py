@@ -124,6 +124,7 @@ def _draw_stakes(ax: Axes, result: EpisodeExplanation) -> None:
     steps, key = result.stakes_steps, np.isin(result.stakes_steps, result.key_steps)
     ax.errorbar(steps, result.stakes, critical_value() * result.stakes_stderr, fmt="o", ms=3, color=FAINT, lw=0.8)
     ax.plot(steps[key], result.stakes[key], "o", color=POSITIVE, zorder=3)
+    ax.axhline(0, color=FAINT, linewidth=0.5)
     _label(ax, "Return at stake in the choice of action (key steps in red)")
 
 

@@ -30,6 +30,7 @@ _QUANTITIES = (
 )
 _VALUES, _ERRORS, _DEVIATIONS = zip(*_QUANTITIES, strict=True)
 _PER_STATE = (*_VALUES, *_ERRORS, "action", "feature_values", "picture")
+_ROUNDING = 1e-10
 _KINDS = ("performance", "policy", "value", "q", "game")
 
 
@@ -188,8 +189,12 @@ class Explanation(Result):
         return replace(first, outputs_chosen=first.outputs_chosen + second.outputs_chosen, effects=None, **difference)
 
     def focused(self) -> Explanation:
-        """What is printed and plotted: the action taken or the only output if there is one, else all outputs."""
-        return self.for_action() if self.action is not None or len(self.output_names or ()) == 1 else self
+        """What is printed and plotted: the action taken or the only output if there is one, else all outputs.
+
+        Rounding errors are set to zero, so that a plot of nothing does not blow them up.
+        """
+        result = self._narrowed()
+        return replace(result, values=np.where(np.abs(result.values) < self._rounding(), 0.0, result.values))
 
     @property
     def degrees_of_freedom(self) -> float:
@@ -234,11 +239,17 @@ class Explanation(Result):
 
     def to_shap(self) -> shap.Explanation:
         """The same values for shap's plots. Of discrete actions, the one taken; choose another with `for_action`."""
-        return exchange.to_shap(self.focused())
+        return exchange.to_shap(self._narrowed())
 
     def _differs(self, values: np.ndarray, stderr: np.ndarray) -> np.ndarray:
-        size = max(np.nan_to_num(np.abs(getattr(self, name)), posinf=0).max(initial=0) for name in _VALUES)
-        return differs_from_zero(values, stderr, size=size, freedom=self.degrees_of_freedom)
+        return differs_from_zero(values, stderr, rounding=self._rounding(), freedom=self.degrees_of_freedom)
+
+    def _rounding(self) -> float:
+        """The size under which a value is only the rounding error of the game's outcomes."""
+        return _ROUNDING * max(np.nan_to_num(np.abs(getattr(self, name)), posinf=0).max(initial=0) for name in _VALUES)
+
+    def _narrowed(self) -> Explanation:
+        return self.for_action() if self.action is not None or len(self.output_names or ()) == 1 else self
 
     def _present(self, names: Sequence[str]) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}

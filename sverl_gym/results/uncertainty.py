@@ -10,8 +10,6 @@ from sverl_gym.errors import InputError
 from sverl_gym.shapley.design import student_factor
 
 LEVEL = 0.95
-ROUNDING = 1e-9
-"""A value under this share of the game's own size is rounding error."""
 
 
 def critical_value(level: float = LEVEL, freedom: float = math.inf) -> float:
@@ -27,8 +25,8 @@ def critical_value(level: float = LEVEL, freedom: float = math.inf) -> float:
     return float(stdtrit(freedom, quantile)) / student_factor(int(freedom))
 
 
-def differs_from_zero(values: np.ndarray, stderr: np.ndarray, *, size: float, freedom: float) -> np.ndarray:
+def differs_from_zero(values: np.ndarray, stderr: np.ndarray, *, rounding: float, freedom: float) -> np.ndarray:
     """Which values differ from zero, with a 5% chance of any false alarm among them all (Bonferroni)."""
     comparisons = max(1, int(np.count_nonzero(stderr)))
     reach = critical_value(1 - (1 - LEVEL) / comparisons, freedom)
-    return np.abs(values) > np.maximum(reach * stderr, ROUNDING * size)
+    return np.abs(values) > np.maximum(reach * stderr, rounding)

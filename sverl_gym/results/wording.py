@@ -20,6 +20,7 @@ MOST_PAIRS = 8
 OUTPUTS_A_TABLE = 4
 MOST_OUTPUTS = 8
 
+_TYPICAL = "at a typical visited state"
 _MAIN_ERRORS = {
     "sampling": "Most of the error comes from sampling; raise `budget` (and lower `tolerance`) to reduce it.",
     "fitting": "Most of the error comes from the visited states and the fit to them; raise `n_states` to reduce it.",
@@ -40,6 +41,8 @@ def describe(result: Explanation) -> Summary:
             "No value differs from zero: no feature's effect can be measured over so few steps. Hide features "
             'for longer with `scope` (such as scope=20 or scope="global"), or shorten `horizon` to cut the noise.'
         )
+    elif result.kind in ("policy", "value", "q") and _place(result) == _TYPICAL:
+        blocks.append("Averaged over the visited states, such values cancel. Pass a state, or use `explain_many`.")
     return Summary(question(result), blocks, list(details(result)))
 
 
@@ -92,11 +95,12 @@ def details(result: Explanation) -> Iterator[tuple[str, str]]:
         if found.get("converged") is False:
             errors.append("The run stopped before it reached `tolerance`.")
         yield "Errors", " ".join([*errors, _MAIN_ERRORS.get(found.get("main_error", ""), "")]).strip()
+    places = "masked agent's steps" if result.kind == "performance" else "explained states"
     shares = {
-        "outside_share": "of the masked agent's steps were outside the states that the conditional was fitted on",
+        "outside_share": f"of the {places} were outside the states that the conditional was fitted on",
         "unmatched_share": "of the draws found no visited state that agreed with what was observed",
     }
-    if off_data := [f"{found[key]:.2%} {text}" for key, text in shares.items() if found.get(key)]:
+    if off_data := [f"{100 * found[key]:.3g}% {text}" for key, text in shares.items() if found.get(key)]:
         yield "Off the data", "; ".join(off_data) + "."
     if settings.get("value_source"):
         yield "Values from", f"{settings['value_source'].rstrip('.')}."
@@ -132,7 +136,7 @@ def _place(result: Explanation) -> str:
         return f"at {count(len(result), 'state')}"
     if result.feature_values is not None:
         return "at this state"
-    return "at an episode's first state" if result.settings.get("start") == "initial" else "at a typical visited state"
+    return "at an episode's first state" if result.settings.get("start") == "initial" else _TYPICAL
 
 
 def _table(result: Explanation) -> Table:

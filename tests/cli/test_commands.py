@@ -12,7 +12,7 @@ from sverl_gym.cli import commands, main
 from sverl_gym.results import Result
 
 CARTPOLE = [str(MODEL_FILE), "--env", "CartPole-v1"]
-QUICK = ["--conditional", "marginal", "--n-states", "400", "--n-jobs", "1", "--seed", "3"]
+QUICK = ["--conditional", "marginal", "--n-states", "400", "--budget", "20000", "--n-jobs", "1", "--seed", "3"]
 OWN_ENV = """
 import gymnasium as gym
 gym.register("{name}-v0", lambda steps: gym.wrappers.TimeLimit(gym.envs.classic_control.CartPoleEnv(), steps))
@@ -51,7 +51,7 @@ def test_a_step_is_that_of_the_episode_from_the_seed():
 
 def test_an_episode_and_a_selection():
     short = [*CARTPOLE, *QUICK, "--env-arg", "max_episode_steps=20"]
-    assert saved_by("explain", *short, "--episode").values.shape == (20, 4, 2)
+    assert saved_by("explain", *short, "--episode", "--budget", "2000").values.shape == (20, 4, 2)
     assert saved_by("explain", *short, "--select", "0.5").keep == 0.5
 
 

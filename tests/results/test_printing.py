@@ -89,6 +89,11 @@ def test_saying_that_no_value_differs_from_zero(result, is_zero):
     assert ("No value differs from zero" in text) == ("`scope`" in text and "`horizon`" in text) == is_zero
 
 
+def test_rounding_error_is_shown_as_zero():
+    result = local([3e-15, -1e-15], 0, method="exact")
+    assert "e-15" not in str(result) and result.values[0] == 3e-15
+
+
 def test_numbers_keep_their_meaning():
     write = NumberFormat([238.4, np.nan])
     assert [write(-0.001), write(1.0, 0.002), write(np.inf)] == ["0.0", "1.0 +/- 0.1", "inf"]
