@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import ceil, inf
 from typing import Protocol
 
 import numpy as np
 
-from sverl_gym.shapley.design import Batch, Summary, bounded_zeros, count_groups
+from sverl_gym.shapley.design import GROUPS, Batch, Summary, bounded_zeros, count_groups, student_factor
 
 
 class Block(Protocol):
@@ -74,35 +75,84 @@ def random_places(count: int, n: int, rng: np.random.Generator) -> np.ndarray:
 
 
 class Blocks:
-    """The mean over independent streams of a block's estimate. It keeps running sums only."""
+    """The mean over independent streams of a block's estimate."""
 
-    relative_cost = 1.0
+    stride, largest, relative_cost = 1, inf, 1.0
 
     def __init__(self, block: Block, n_replicates: int, affordable_rows: int) -> None:
         self.block, self.name, self.unit_rows = block, block.name, block.rows
         self.groups = self.fewest = count_groups(n_replicates, affordable_rows // block.rows)
         self.pilot = self.groups * (4 if block.rows <= 64 else 2)
-        self._counts = np.zeros((self.groups, 2), int)
-        self._sums = np.empty(0)
+        self._sums = _HalfSums(self.groups)
 
     def draw(self, units: int, rng: np.random.Generator) -> Batch:
-        coalitions, draws = self.block.draw(units, rng)
-        streams = np.arange(units).repeat(self.unit_rows)
-        return Batch(coalitions.reshape(len(streams), coalitions.shape[-1]), streams, draws)
+        return _draw_blocks(self.block, np.arange(units), rng)
 
     def absorb(self, group: int, batch: Batch, values: np.ndarray, costs: np.ndarray) -> None:
-        estimates = self.block.estimates(batch.draws, values.reshape(-1, self.unit_rows, values.shape[1]))
-        if not self._sums.size:
+        self._sums.add(group, self.block, batch, values)
+
+    def review(self) -> Summary:
+        return Summary.from_halves(*self._sums.mean_and_influence())
+
+
+class Cycles:
+    """Blocks on a game with a finite set of streams, such as the rows of a background.
+
+    A round plays every stream equally often, so the spread between streams drops out of the error. Each turn of a
+    stream has two blocks, and their difference measures the error that is left.
+    """
+
+    largest, relative_cost = inf, 1.0
+
+    def __init__(self, block: Block, n_streams: int, seed: int) -> None:
+        self.block, self.name, self.unit_rows, self._seed = block, block.name, 2 * block.rows, seed
+        self.groups = GROUPS
+        self.stride = n_streams
+        self.fewest = self.pilot = self.turns(n_streams)
+        self._sums, self._turns = _HalfSums(self.groups), 0
+
+    @staticmethod
+    def turns(n_streams: int) -> int:
+        """The fewest turns that make whole cycles and reach every group."""
+        return n_streams * ceil(GROUPS / n_streams)
+
+    def draw(self, units: int, rng: np.random.Generator) -> Batch:
+        streams = np.arange(self._turns, self._turns + units).repeat(2) % self.stride
+        self._turns += units
+        return replace(_draw_blocks(self.block, streams, rng), seed=self._seed)
+
+    def absorb(self, group: int, batch: Batch, values: np.ndarray, costs: np.ndarray) -> None:
+        self._sums.add(group, self.block, batch, values)
+
+    def review(self) -> Summary:
+        mean, influence = self._sums.mean_and_influence()
+        return Summary.of(mean, (influence[:, 0] - influence[:, 1]) * student_factor(self.groups))
+
+
+def _draw_blocks(block: Block, streams: np.ndarray, rng: np.random.Generator) -> Batch:
+    coalitions, draws = block.draw(len(streams), rng)
+    return Batch(coalitions.reshape(len(streams) * block.rows, coalitions.shape[-1]), streams.repeat(block.rows), draws)
+
+
+class _HalfSums:
+    """Running sums of blocks' estimates, which go in turn to the two halves of their group."""
+
+    def __init__(self, groups: int) -> None:
+        self._counts = np.zeros((groups, 2), int)
+
+    def add(self, group: int, block: Block, batch: Batch, values: np.ndarray) -> None:
+        estimates = block.estimates(batch.draws, values.reshape(-1, block.rows, values.shape[1]))
+        if not self._counts.any():
             # Sums are kept about the first estimate, so that a value that never varies has exactly no error.
             self._origin = estimates[0].copy()
-            self._sums = bounded_zeros(self.groups, 2, *self._origin.shape)
+            self._sums = bounded_zeros(*self._counts.shape, *self._origin.shape)
         played = self._counts[group].sum()
         for half in range(2):
             part = estimates[(played + half) % 2 :: 2]
             self._sums[group, half] += (part - self._origin).sum(axis=0)
             self._counts[group, half] += len(part)
 
-    def review(self) -> Summary:
-        units = self._counts.sum()
-        mean = self._sums.sum(axis=(0, 1)) / units
-        return Summary.from_halves(self._origin + mean, (self._sums - self._counts[..., None, None] * mean) / units)
+    def mean_and_influence(self) -> tuple[np.ndarray, np.ndarray]:
+        blocks = self._counts.sum()
+        mean = self._sums.sum(axis=(0, 1)) / blocks
+        return self._origin + mean, (self._sums - self._counts[..., None, None] * mean) / blocks

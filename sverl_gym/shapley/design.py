@@ -12,16 +12,18 @@ from sverl_gym.shapley.estimates import standard_error
 
 GROUPS = 16
 FEWEST_GROUPS = 4
+BUCKETS = 64
 MOST_NUMBERS = 2**27
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows for one request, and whatever the design must remember about how it drew them."""
+    """Rows for one request, what the design must remember of drawing them, and a seed if not a fresh one."""
 
     coalitions: np.ndarray
     streams: np.ndarray
     draws: Any = None
+    seed: int | None = None
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,25 @@ class Summary:
     point: np.ndarray
     deviations: np.ndarray
     sampling: np.ndarray
+
+    @property
+    def variance(self) -> float:
+        """The sampling variance, summed over the Shapley values."""
+        return float(np.sum(self.sampling[:-2] ** 2))
+
+    @classmethod
+    def of(cls, point: np.ndarray, deviations: np.ndarray) -> Summary:
+        """An estimate whose error is all from sampling."""
+        return cls(point, deviations, standard_error(deviations))
+
+    @classmethod
+    def from_rows(cls, point: np.ndarray, solver: np.ndarray, residuals: np.ndarray, freedom: int) -> Summary:
+        """Shapley values with exact ends, which row j moved by `solver[:, j]` times `residuals[j]`, independently."""
+        buckets = min(len(residuals), BUCKETS)
+        deviations = np.zeros((buckets, *point.shape))
+        for bucket in range(buckets):
+            deviations[bucket, :-2] = solver[:, bucket::buckets] @ residuals[bucket::buckets]
+        return cls.of(point, deviations * student_factor(min(freedom, buckets - 1)))
 
     @classmethod
     def from_halves(cls, point: np.ndarray, influence: np.ndarray) -> Summary:
@@ -51,7 +72,9 @@ class Design(Protocol):
     Attributes:
         groups: how many requests share a round. Group g plays replicate g, or all play the only one.
         fewest: the fewest units that give an estimate and its error.
+        stride: a round's units are a multiple of this.
         pilot: the units of a first round, if the budget allows.
+        largest: the most units that one request may hold.
         relative_cost: what a unit drawn now should cost, as a multiple of the mean so far.
     """
 
@@ -59,8 +82,12 @@ class Design(Protocol):
     unit_rows: int
     groups: int
     fewest: int
+    stride: int
     pilot: int
     relative_cost: float
+
+    @property
+    def largest(self) -> float: ...
 
     def draw(self, units: int, rng: np.random.Generator) -> Batch: ...
 
@@ -68,6 +95,12 @@ class Design(Protocol):
 
     def review(self) -> Summary:
         """Sum up the rounds so far, and adapt later draws to them."""
+
+
+def with_ends(values: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Shift values `(..., n, k)` to sum to the difference of `ends` `(..., 2, k)`, and append those."""
+    gap = np.diff(ends, axis=-2) - values.sum(axis=-2, keepdims=True)
+    return np.concatenate([values + gap / values.shape[-2], ends], axis=-2)
 
 
 def count_groups(n_replicates: int, affordable: float) -> int:

@@ -8,20 +8,19 @@ from numbers import Integral
 import numpy as np
 
 from sverl_gym.errors import InputError, TooLargeError
-from sverl_gym.shapley.blocks import Blocks, Listed, Permutations, random_places
-from sverl_gym.shapley.design import Batch, Design
+from sverl_gym.shapley.blocks import Listed, random_places
+from sverl_gym.shapley.choice import ESTIMATORS, choose_for_function, choose_for_game, make_design
+from sverl_gym.shapley.design import Batch
 from sverl_gym.shapley.estimates import Estimate, standard_error
 from sverl_gym.shapley.exact import all_coalitions, exact_values
 from sverl_gym.shapley.games import Game, ReplicatedGame, as_replicated
 from sverl_gym.shapley.ledger import Ledger
-from sverl_gym.shapley.regression import Regression
 from sverl_gym.shapley.rounds import Goal, average, can_enumerate, sample
 
-ESTIMATORS = ("auto", "enumerate", "permutation", "regression", "kernel")
 DEFAULT_BUDGET = 2**18
 DEFAULT_TOLERANCE = 0.01
 MOST_PLAYERS = 1024
-MOST_PROBES = 32
+FEWEST_PROBES, MOST_PROBES = 3, 32
 
 
 def estimate(
@@ -46,9 +45,8 @@ def estimate(
         on_round: called with the cost spent and the cost now planned.
     """
     _check(game.n_players, estimator)
-    return _estimate(
-        Ledger(game, budget, hard_budget, seed, on_round), estimator, Goal(tolerance, scale, game.n_players)
-    )
+    ledger, goal = Ledger(game, budget, hard_budget, seed, on_round), Goal(tolerance, scale, game.n_players)
+    return _estimate(ledger, choose_for_game(ledger) if estimator == "auto" else estimator, goal)
 
 
 def estimate_function(
@@ -69,13 +67,13 @@ def estimate_function(
     if not callable(game):
         raise InputError(f"game must be a function from Booleans (m, n_players) to values; got {type(game).__name__}.")
     _check(n_players, estimator)
-    n = int(n_players)
+    n, budget_given = int(n_players), budget is not None
     if budget is None:
         tolerance = DEFAULT_TOLERANCE if tolerance is None else tolerance
         budget = max(DEFAULT_BUDGET, len(all_coalitions(n)) if estimator == "enumerate" else 0) + 2 * MOST_PROBES
     ledger, goal = Ledger(as_replicated(game, n), budget, True, seed), Goal(tolerance, None, n)
     ledger.game = as_replicated(game, n, _is_noisy(ledger, enumerating=estimator != "permutation"))
-    return _estimate(ledger, estimator, goal)
+    return _estimate(ledger, choose_for_function(ledger, budget_given) if estimator == "auto" else estimator, goal)
 
 
 def _check(n_players: int, estimator: str) -> None:
@@ -89,7 +87,9 @@ def _check(n_players: int, estimator: str) -> None:
 
 def _is_noisy(ledger: Ledger, enumerating: bool) -> bool:
     n, rows = ledger.game.n_players, ledger.affordable_rows
-    probes = min((rows - 2**n) // 2 if enumerating and can_enumerate(ledger) else max(rows // 128, 3), MOST_PROBES)
+    probes = min(
+        (rows - 2**n) // 2 if enumerating and can_enumerate(ledger) else max(rows // 128, FEWEST_PROBES), MOST_PROBES
+    )
     if not 0 < 2 * probes <= rows:
         return False
     sizes = np.resize([n // 2, 0, n, n // 4, n - n // 4], probes)
@@ -103,7 +103,8 @@ def _estimate(ledger: Ledger, estimator: str, goal: Goal) -> Estimate:
     if estimator == "enumerate" or n < 2 or (estimator != "permutation" and can_enumerate(ledger)):
         name, summary = "enumerate", average(ledger, Listed(all_coalitions(n), _values_and_ends), goal)
     else:
-        name, summary = sample(ledger, _designs(ledger, estimator), goal)
+        design = make_design(ledger, estimator, may_stop_early=goal.tolerance is not None)
+        summary, name = sample(ledger, design, goal), design.name
     stderr = standard_error(summary.deviations[:, :n])
     return Estimate(
         values=summary.point[:n],
@@ -120,10 +121,3 @@ def _estimate(ledger: Ledger, estimator: str, goal: Goal) -> Estimate:
 
 def _values_and_ends(table: np.ndarray) -> np.ndarray:
     return np.concatenate([exact_values(table), table[[0, -1]]])
-
-
-def _designs(ledger: Ledger, estimator: str) -> list[Design]:
-    game, n, rows = ledger.game, ledger.game.n_players, ledger.affordable_rows
-    if estimator == "permutation" or (estimator == "auto" and game.max_cost == 1 and rows >= 64 * n):
-        return [Blocks(Permutations(n), game.n_replicates, rows)]
-    return [Regression(n, game.n_replicates, rows)]

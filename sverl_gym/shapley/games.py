@@ -46,7 +46,10 @@ class ReplicatedGame(Protocol):
     Attributes:
         noisy: False if a replicate always gives a coalition the same value.
         typical_cost: a guess at a row's cost, to plan the first round.
-        max_cost: a bound on a row's cost, which may be infinite.
+        max_cost: a bound on a row's cost, which may be infinite. It equals `typical_cost` if the cost is fixed.
+
+    A game whose only randomness is a choice among equally likely cases, such as background rows, may also have an
+    attribute `n_streams`, their number. Streams 0 to `n_streams - 1` of any one seed must then cover them all.
     """
 
     @property

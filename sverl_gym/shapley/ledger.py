@@ -17,7 +17,7 @@ from sverl_gym.shapley.games import Outcome, ReplicatedGame, Request, read_value
 REQUEST_NUMBERS = 2**19
 """A request holds about this many values, or coalition entries, at most."""
 
-BLIND_ROWS = 64
+BLIND_ROWS = 256
 """The rows of a request made before the number of outputs is known."""
 
 
@@ -59,12 +59,15 @@ class Ledger:
             return BLIND_ROWS
         return max(REQUEST_NUMBERS // max(self.n_outputs, self.game.n_players), 1)
 
+    def new_seed(self) -> int:
+        return next(self._seeds)
+
     def require(self, rows: int, purpose: str) -> None:
         """Refuse a budget that does not pay for `rows` more rows."""
         if rows > self.affordable_rows:
             raise InputError(
                 f"A budget of {self.budget:,.0f} is too small for {purpose} with {self.game.n_players} features. "
-                f"Use budget={ceil(self.spent + rows * self.cautious_cost)} or more."
+                f"Use budget={ceil(1.02 * (self.spent + rows * self.cautious_cost))} or more."
             )
 
     def play(self, jobs: Sequence[tuple[int, Batch]], share: float = 1.0) -> list[Outcome]:
@@ -74,7 +77,9 @@ class Ledger:
         if per_row >= self.game.max_cost * (1 - 1e-12) and self.hard_budget:
             per_row = self.game.max_cost  # Rounding must not starve a request that the budget covers in full.
         requests = [
-            Request(replicate, batch.coalitions, batch.streams, next(self._seeds), per_row * len(batch.streams))
+            Request(
+                replicate, batch.coalitions, batch.streams, batch.seed or self.new_seed(), per_row * len(batch.streams)
+            )
             for replicate, batch in jobs
         ]
         outcomes = [self._record(*pair) for pair in zip(requests, self.game.play(requests), strict=True)]
@@ -89,7 +94,7 @@ class Ledger:
             return outcome
         values = read_values(outcome.values, request.coalitions, self.n_outputs)
         self.n_outputs = values.shape[1]
-        self.spread = max(self.spread, float(values[:BLIND_ROWS].std(axis=0).max()))
+        self.spread = max(self.spread, float(values[:: len(values) // 16 + 1].std(axis=0).max()))
         return Outcome(values, np.asarray(outcome.costs))
 
     def tabulate(self, coalitions: np.ndarray, reduce: Callable[[np.ndarray], np.ndarray]) -> Summary:

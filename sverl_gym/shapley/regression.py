@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import inf
 
 import numpy as np
 
-from sverl_gym.shapley.design import Batch, Summary, bounded_zeros, count_groups
+from sverl_gym.shapley.design import Batch, Summary, bounded_zeros, count_groups, with_ends
+from sverl_gym.shapley.kernel import Kernel
 from sverl_gym.shapley.strata import Strata
 
 KEPT_PAIRS, KEPT_NUMBERS = 4096, 2**20
+MOST_CENTRES = 192
+TOTAL_RATE, EVEN_RATE = 2.0, 0.2
+PENALTIES = 10.0 ** np.array([2, -1, -2, -3, -4, -5, -7])
 
 
 def linear_columns(coalitions: np.ndarray) -> np.ndarray:
@@ -20,8 +25,18 @@ def linear_columns(coalitions: np.ndarray) -> np.ndarray:
     return np.concatenate([2 * (coalitions - share), (2 * share - 1) ** powers], axis=1)
 
 
+def stiffen(gram: np.ndarray, n: int) -> np.ndarray:
+    """A Gram matrix made invertible. The centred indicators sum to zero, so their coefficients are made to as well."""
+    gram = gram + 1e-14 * np.trace(gram) * np.eye(len(gram))
+    gram[:n, :n] += np.trace(gram) / n**2
+    return gram
+
+
 @dataclass(frozen=True)
 class _Pairs:
+    """One request's pairs: the smaller coalitions, and `values` `(2, pairs, k)` of those and their complements."""
+
+    group: int
     coalitions: np.ndarray
     strata: np.ndarray
     weights: np.ndarray
@@ -29,71 +44,139 @@ class _Pairs:
     costs: np.ndarray
 
 
+class _Basis:
+    """The linear columns, then optional kernel columns that soak up interactions.
+
+    Attributes:
+        credit: `(n, columns)`, each column's centred Shapley values.
+        penalised: `(columns,)`, 1 for the kernel's columns, which are scaled to independent priors of equal variance.
+    """
+
+    def __init__(self, n: int, kernel: Kernel | None = None, centres: np.ndarray | None = None) -> None:
+        self._kernel, self._centres = kernel, centres
+        self.credit = np.eye(n, linear_columns(np.zeros((0, n), bool)).shape[1])
+        self.penalised = np.zeros(self.credit.shape[1])
+        if kernel is not None and centres is not None:
+            variances, directions = np.linalg.eigh(self._sections(centres))
+            clear = variances > 1e-9 * variances[-1]
+            self._whiten = directions[:, clear] / np.sqrt(variances[clear])
+            self.credit = np.hstack([self.credit, kernel.shapley(centres) @ self._whiten])
+            self.penalised = np.concatenate([self.penalised, np.ones(clear.sum())])
+
+    def __call__(self, coalitions: np.ndarray) -> np.ndarray:
+        linear = linear_columns(coalitions)
+        return linear if self._kernel is None else np.hstack([linear, self._sections(coalitions) @ self._whiten])
+
+    def _sections(self, coalitions: np.ndarray) -> np.ndarray:
+        assert self._kernel is not None and self._centres is not None
+        return self._kernel(1.0 * coalitions, self._centres) - self._kernel(1.0 - coalitions, self._centres)
+
+
+class _Sums:
+    """Sufficient statistics of the regression and of the ends, for each half of each group."""
+
+    def __init__(self, basis: _Basis, groups: int, k: int) -> None:
+        self.basis, d = basis, len(basis.penalised)
+        self.gram, self.moments = np.zeros((groups, 2, d, d)), bounded_zeros(groups, 2, d, k)
+        self.end_weights, self.end_sums = np.zeros((groups, 2, 1, 1)), np.zeros((groups, 2, 2, k))
+
+    def add(self, pairs: _Pairs, origin: np.ndarray) -> None:
+        for half in range(2):
+            cell, part = (pairs.group, half), slice(half, None, 2)
+            columns, values, is_end = self.basis(pairs.coalitions[part]), pairs.values[:, part], pairs.strata[part] == 0
+            weighted = columns.T * (pairs.weights[part] * ~is_end)
+            self.gram[cell] += weighted @ columns
+            self.moments[cell] += weighted @ (values[0] - values[1])
+            self.end_weights[cell] += pairs.weights[part][is_end].sum()
+            self.end_sums[cell] += pairs.weights[part][is_end] @ (values[:, is_end] - origin[:, None])
+
+    def ends(self) -> tuple[np.ndarray, np.ndarray]:
+        """The ends' mean distance from the origin, and each half's influence on it."""
+        mean = self.end_sums.sum(axis=(0, 1)) / self.end_weights.sum()
+        return mean, (self.end_sums - self.end_weights * mean) / self.end_weights.sum()
+
+    def solve(self, pairs: int) -> tuple[np.ndarray, np.ndarray]:
+        """The coefficients, and each half's influence on the centred Shapley values."""
+        groups, grams, moments = len(self.gram), self.gram.sum(axis=1), self.moments.sum(axis=1)
+        plain = stiffen(grams.sum(axis=0), len(self.basis.credit))
+        size = plain.diagonal() @ self.basis.penalised
+
+        def held_out_error(gram: np.ndarray) -> float:
+            fits = np.linalg.solve(gram - grams, moments.sum(axis=0) - moments)
+            return float(np.vdot(fits, grams @ fits - 2 * moments))
+
+        options = (plain + np.diag(penalty * size * self.basis.penalised) for penalty in PENALTIES)
+        gram = min(options, key=held_out_error) if size else plain
+        fit = np.linalg.solve(gram, moments.sum(axis=0))
+        influence = (self.basis.credit @ np.linalg.inv(gram - grams))[:, None] @ (self.moments - self.gram @ fit)
+        # A jackknife overstates the variance by the share of the data that the fit uses up.
+        used = min(np.trace(np.linalg.solve(gram, grams.sum(axis=0))) / pairs, 0.7)
+        return fit, influence * (np.sqrt(1 - used) * (groups - 1) / groups)
+
+
 class Regression:
-    """Each stream plays a coalition and its complement, whose difference is free of the stream's own level."""
+    """Each stream plays a coalition and its complement, whose difference is free of the stream's own level.
 
-    name = "regression"
-    unit_rows = 2
+    Later rounds draw more where earlier ones found much variance for little cost, and importance weights undo that.
+    Only the first `KEPT_PAIRS` are stored. They steer the draws and, `with_kernel`, shape the kernel's columns.
+    """
 
-    def __init__(self, n: int, n_replicates: int, affordable_rows: int) -> None:
-        self.n, self.strata, self.relative_cost = n, Strata(n), 1.0
+    unit_rows, stride, largest = 2, 1, inf
+
+    def __init__(self, n: int, n_replicates: int, affordable_rows: int, with_kernel: bool) -> None:
+        self.n, self.name, self._with_kernel = n, "kernel" if with_kernel else "regression", with_kernel
         self.groups = count_groups(n_replicates, (affordable_rows // 2 - 1.5 * n) // 3)
-        self.fewest = 3 * self.groups + int(1.5 * n)
-        self.pilot = max(16 * self.groups, 4 * n)
+        self.fewest, self.pilot = 3 * self.groups + int(1.5 * n), max(16 * self.groups, 4 * n)
+        self.relative_cost, self._strata = 1.0, Strata(n)
         self._kept: list[_Pairs] = []
-        self._pairs, self._cost = 0, 0.0
+        self._pairs, self._cost, self._all_kept = 0, 0.0, True
 
     def draw(self, units: int, rng: np.random.Generator) -> Batch:
-        coalitions, strata, weights = self.strata.draw(units, rng, first=not self._pairs)
+        coalitions, strata, weights = self._strata.draw(units, rng, first=not self._pairs)
         return Batch(np.concatenate([coalitions, ~coalitions]), np.tile(np.arange(units), 2), (strata, weights))
 
     def absorb(self, group: int, batch: Batch, values: np.ndarray, costs: np.ndarray) -> None:
-        strata, weights = batch.draws
-        count, k = len(strata), values.shape[1]
-        pairs = _Pairs(
-            batch.coalitions[:count], strata, weights, values.reshape(2, count, k), costs.reshape(2, -1).sum(0)
-        )
-        columns = linear_columns(pairs.coalitions)
+        (strata, weights), count, k = batch.draws, len(values) // 2, values.shape[1]
+        values, costs = values.reshape(2, count, k), costs.reshape(2, count).sum(axis=0)
+        pairs = _Pairs(group, batch.coalitions[:count], strata, weights, values, costs)
         if not self._pairs:
-            d = columns.shape[1]
-            self._gram, self._moments = np.zeros((self.groups, 2, d, d)), bounded_zeros(self.groups, 2, d, k)
-            self._end_weights, self._end_sums = np.zeros((self.groups, 2, 1, 1)), np.zeros((self.groups, 2, 2, k))
-        if self._pairs < max(min(KEPT_PAIRS, KEPT_NUMBERS // k), self.pilot):
+            # The ends are summed about their first values, so that one that never varies has exactly no error.
+            self._sums, self._origin = _Sums(_Basis(self.n), self.groups, k), values[:, 0].copy()
+        self._all_kept = self._pairs < max(min(KEPT_PAIRS, KEPT_NUMBERS // k), self.pilot)
+        if self._all_kept:
             self._kept.append(pairs)
-        odd = pairs.values[0] - pairs.values[1]
-        for half in range(2):
-            part = slice(half, None, 2)
-            ends = weights[part] * (strata[part] == 0)
-            weighted = columns[part].T * (weights[part] - ends)
-            self._gram[group, half] += weighted @ columns[part]
-            self._moments[group, half] += weighted @ odd[part]
-            self._end_weights[group, half] += ends.sum()
-            self._end_sums[group, half] += ends @ pairs.values[:, part]
+        self._sums.add(pairs, self._origin)
         self._pairs += count
         self._cost += costs.sum()
 
     def review(self) -> Summary:
-        n, groups = self.n, self.groups
-        gram = self._gram.sum(axis=(0, 1))
-        gram[:n, :n] += np.trace(gram) / n**2
-        gram += 1e-12 * np.trace(gram) * np.eye(len(gram))
-        fit = np.linalg.solve(gram, self._moments.sum(axis=(0, 1)))
-        without = np.linalg.inv(gram - self._gram.sum(axis=1))[:, None, :n]
-        influence = without @ (self._moments - self._gram @ fit) * ((groups - 1) / groups)
-        influence *= np.sqrt(1 - min(n / self._pairs, 0.7))
-        ends = self._end_sums.sum(axis=(0, 1)) / self._end_weights.sum()
-        end_influence = (self._end_sums - self._end_weights * ends) / self._end_weights.sum()
-        strata = np.concatenate([pairs.strata for pairs in self._kept])
+        fit, influence = self._sums.solve(self._pairs)
+        if self._with_kernel and self._all_kept:
+            self._rebuild(self._sums.basis.credit @ fit)
+            fit, influence = self._sums.solve(self._pairs)
+        shift, end_influence = self._sums.ends()
+        ends = self._origin + shift
+        self._steer(fit, ends)
+        return Summary.from_halves(with_ends(self._sums.basis.credit @ fit, ends), with_ends(influence, end_influence))
+
+    def _rebuild(self, centred: np.ndarray) -> None:
+        """Sum the pairs afresh, with a kernel that is rough in the features that seem to matter."""
+        importance = np.linalg.norm(with_ends(centred, self._origin + self._sums.ends()[0])[:-2], axis=1) + 1e-300
+        kernel = Kernel(TOTAL_RATE * (EVEN_RATE / self.n + (1 - EVEN_RATE) * importance / importance.sum()))
+        coalitions = np.concatenate([pairs.coalitions for pairs in self._kept])
+        first = np.sort(np.unique(coalitions, axis=0, return_index=True)[1])
+        self._sums = _Sums(
+            _Basis(self.n, kernel, 1.0 * coalitions[first[:MOST_CENTRES]]), self.groups, centred.shape[1]
+        )
+        for pairs in self._kept:
+            self._sums.add(pairs, self._origin)
+
+    def _steer(self, fit: np.ndarray, ends: np.ndarray) -> None:
+        coalitions, strata, costs = (
+            np.concatenate([getattr(pairs, field) for pairs in self._kept])
+            for field in ("coalitions", "strata", "costs")
+        )
         values = np.concatenate([pairs.values for pairs in self._kept], axis=1)
-        columns = linear_columns(np.concatenate([pairs.coalitions for pairs in self._kept]))
-        squares = ((values[0] - values[1] - columns @ fit) ** 2).sum(axis=1)
-        squares[strata == 0] = ((values[:, strata == 0] - ends[:, None]) ** 2).sum(axis=(0, 2))
-        cost = self.strata.allocate(strata, squares, np.concatenate([pairs.costs for pairs in self._kept]))
-        self.relative_cost = float(self.strata.shares @ cost) * self._pairs / max(self._cost, 1.0)
-        return Summary.from_halves(with_ends(fit[:n], ends), with_ends(influence, end_influence))
-
-
-def with_ends(values: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """Shift values `(..., n, k)` to sum to the difference of `ends` `(..., 2, k)`, and append those."""
-    gap = np.diff(ends, axis=-2) - values.sum(axis=-2, keepdims=True)
-    return np.concatenate([values + gap / values.shape[-2], ends], axis=-2)
+        squares = np.sum((values[0] - values[1] - self._sums.basis(coalitions) @ fit) ** 2, axis=1)
+        squares[strata == 0] = np.sum((values[:, strata == 0] - ends[:, None]) ** 2, axis=(0, 2))
+        self.relative_cost = self._strata.allocate(strata, squares, costs) * self._pairs / max(self._cost, 1.0)

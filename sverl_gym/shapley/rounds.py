@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil, inf
 
@@ -37,7 +36,7 @@ class Goal:
         """Whether every standard error is within the tolerance. Without one, there is nothing to miss."""
         return self.tolerance is None or standard_error(summary.deviations).max() <= self._target(summary, spread)
 
-    def shortfall(self, summary: Summary, spread: float, streams: int, replicated: bool) -> float:
+    def shortfall(self, summary: Summary, spread: float, streams: float, replicated: bool) -> float:
         """The multiple of the rows so far that would meet the tolerance, or get as near as more rows can."""
         if self.tolerance is None:
             return inf
@@ -61,27 +60,28 @@ class Goal:
         return (self.tolerance or 0) * max(largest, SCALE_FLOOR * self._size(summary, spread))
 
 
-def sample(ledger: Ledger, designs: Sequence[Design], goal: Goal) -> tuple[str, Summary]:
-    """Pilot each design, and carry on with the one of least variance for its cost. Returns its name and estimate."""
-    run = min((_Run(ledger, design) for design in designs), key=lambda run: run.inefficiency)
-    while (shortfall := goal.shortfall(run.summary, ledger.spread, run.streams, ledger.game.n_replicates > 1)) > 1:
+def sample(ledger: Ledger, design: Design, goal: Goal) -> Summary:
+    """Play a pilot, then rounds sized from the errors so far."""
+    run = _Run(ledger, design)
+    while (shortfall := run.shortfall(goal)) > 1:
         growth = np.clip(MARGIN * shortfall, LEAST_GROWTH, MOST_GROWTH)
-        wanted = ceil(run.units * (growth - 1) / run.design.groups) * run.design.groups
+        step = design.stride if design.stride > 1 else design.groups
+        wanted = ceil(run.units * (growth - 1) / step) * step
         affordable = run.affordable()
         if not affordable:
             break
         ledger.planned = min(ledger.spent + run.unit_cost * max(wanted, run.units * (shortfall - 1)), ledger.budget)
         # A remnant of the budget would not be worth a round of its own.
         if run.play(affordable if affordable < 1.5 * wanted and shortfall > growth else min(wanted, affordable)):
-            run.summary = run.design.review()
-    return run.design.name, run.summary
+            run.summary = design.review()
+    return run.summary
 
 
 def average(ledger: Ledger, block: Block, goal: Goal) -> Summary:
     """The mean of a block's estimate. Listed coalitions of a game without noise are played just once."""
     if isinstance(block, Listed) and not ledger.game.noisy:
         return ledger.tabulate(block.coalitions, block.reduce)
-    return sample(ledger, [Blocks(block, ledger.game.n_replicates, ledger.affordable_rows)], goal)[1]
+    return sample(ledger, Blocks(block, ledger.game.n_replicates, ledger.affordable_rows), goal)
 
 
 def can_enumerate(ledger: Ledger) -> bool:
@@ -96,7 +96,7 @@ class _Run:
 
     def __init__(self, ledger: Ledger, design: Design) -> None:
         self.ledger, self.design = ledger, design
-        self.units, self.streams, self.cost = 0, 0, 0.0
+        self.units, self.cost = 0, 0.0
         self._request_units, self._cost_spread = 1.0, 0.0
         ledger.require(design.fewest * design.unit_rows, f"the {design.name} estimator")
         units = max(min(design.pilot, ledger.affordable_rows // design.unit_rows // 2), design.fewest)
@@ -114,30 +114,30 @@ class _Run:
     def unit_cost(self) -> float:
         return max(self.cost, 1.0) / self.units * self.design.relative_cost
 
-    @property
-    def inefficiency(self) -> float:
-        return float(np.sum(self.summary.sampling[:-2] ** 2)) * self.cost
+    def shortfall(self, goal: Goal) -> float:
+        # Each unit is a stream, and a design that cycles through all the streams can have missed none.
+        streams = self.units if self.design.stride == 1 else inf
+        return goal.shortfall(self.summary, self.ledger.spread, streams, self.ledger.game.n_replicates > 1)
 
     def affordable(self) -> int:
         """How many units the next round may have; zero if it is not worth playing."""
         game, left = self.ledger.game, self.ledger.left
         certain = int(left / (game.max_cost * self.design.unit_rows) + 1e-9)
         if game.typical_cost >= game.max_cost:
-            return max(certain, 0)
+            return max(certain - certain % self.design.stride, 0)
         units = left / self.unit_cost
         if self.ledger.hard_budget and units > 0:
             # Discarding a round wastes it and favours short rollouts, so leave each request ample room.
             shrinkage = max(2 * self._request_units * self.design.groups / units, 1)
             units /= 1.1 + 4 * self._cost_spread * np.sqrt(shrinkage)
         units = max(int(units), certain)
-        return units if units >= max(self.design.groups, self.units / 10) else 0
+        return units if units >= self.units / 10 else 0
 
     def play(self, units: int) -> int:
         """Play a round in waves of one bounded request per group, and return how many units were kept."""
         design, before = self.design, self.units
         while units:
-            # The pilot is small, so it needs no bound, although the number of outputs is not yet known.
-            most = max(self.ledger.request_rows // design.unit_rows, 1) * design.groups if self.units else units
+            most = int(min(max(self.ledger.request_rows // design.unit_rows, 1), design.largest)) * design.groups
             wave = min(units, most)
             if not self._play_wave(wave, wave / units):
                 break
@@ -155,7 +155,6 @@ class _Run:
             return False
         for (group, batch), values, outcome in zip(batches.items(), tables, outcomes, strict=True):
             design.absorb(group, batch, values, outcome.costs)
-            self.streams += int(batch.streams.max()) + 1
         costs = np.array([outcome.costs.sum() for outcome in outcomes])
         rates = costs / counts[counts > 0]
         self._request_units, self._cost_spread = units / len(rates), float(rates.std() / (rates.mean() or 1))
