@@ -185,7 +185,8 @@ class Contest:
     def _try_mixture(self, structure: Structure) -> Candidate:
         blocks = structure.blocks
         size = sum(block.n_components * (n_products(len(block.real)) + len(block.categorical)) for block in blocks)
-        candidate = self._try("mixture", partial(Mixture.fit, structure), len(self._source.owner) / 8 + size / 2000)
+        cost = 0.2 + (len(self._kinds.real) + len(self._kinds.categorical)) / 20 + size / 3000
+        candidate = self._try("mixture", partial(Mixture.fit, structure), cost)
         return replace(candidate, seeded=not structure.is_gaussian, fit_seconds=len(self._train) * size * 4e-9)
 
     def _try(self, name: str, fit: Callable[[Visits, int], Conditional], cost: float) -> Candidate:

@@ -16,6 +16,7 @@ MOST_MODELLED_COLUMNS = 1024
 
 _MOST_CATEGORIES = 16
 _REPEATS_OF_A_CATEGORY = 10
+_LONG_ROW = 160
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,8 @@ class Coding(Stored):
         levels = np.full((len(seen), max(map(len, seen), default=1)), np.nan)
         for padded, values in zip(levels, seen, strict=True):
             padded[: len(values)] = values
-        low, high, rounded = kinds.columns.low[real], kinds.columns.high[real], np.flatnonzero(kinds.whole[real])
-        # Some envs stray outside their own space, and draws should then be free to follow.
-        low, high = np.minimum(low, rows[:, real].min(axis=0)), np.maximum(high, rows[:, real].max(axis=0))
+        low, high = _limits(rows[:, real], kinds.columns.low[real], kinds.columns.high[real], warp)
+        rounded = np.flatnonzero(kinds.whole[real])
         return cls(rows[0].copy(), real, warp, low, high, rounded, kinds.categorical, levels)
 
     def encode(self, rows: np.ndarray, observed: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -91,6 +91,17 @@ class Coding(Stored):
         return np.where(observed, rows, drawn)
 
 
+def _limits(data: np.ndarray, low: np.ndarray, high: np.ndarray, warp: Warp) -> tuple[np.ndarray, np.ndarray]:
+    """How far draws may go: to the space's bounds, or to the data's where the env itself strays outside its space.
+
+    They also stop with the data in a tail that is closing in on a limit, as a positive reading does on zero. Past such
+    a limit an agent may give nonsense.
+    """
+    least, most = data.min(axis=0), data.max(axis=0)
+    closed_below, closed_above = warp.closed_tails()
+    return np.where(closed_below, least, np.minimum(low, least)), np.where(closed_above, most, np.maximum(high, most))
+
+
 def check_width(name: str, n_columns: int) -> None:
     """Refuse an observation too wide for the named model to code."""
     if n_columns > MOST_MODELLED_COLUMNS:
@@ -102,7 +113,10 @@ def check_width(name: str, n_columns: int) -> None:
 
 def pick(weights: np.ndarray, luck: np.ndarray) -> np.ndarray:
     """Indices along the first axis of `weights`, drawn in proportion by inverting their distribution at `luck`."""
-    totals = weights.copy()
-    for index in range(1, len(totals)):  # Far faster than cumsum, which walks along the short axis.
-        totals[index] += totals[index - 1]
-    return (totals[:-1] < (1 - luck).astype(totals.dtype) * totals[-1]).sum(axis=0)
+    if luck.size < _LONG_ROW:
+        totals = weights.cumsum(axis=0)
+    else:  # The same sums, several times as fast: cumsum adds one number at a time.
+        totals = weights.copy()
+        for index in range(1, len(totals)):
+            totals[index] += totals[index - 1]
+    return (totals[:-1] < (1 - luck).astype(totals.dtype) * totals[-1]).sum(axis=0, dtype=np.int16)

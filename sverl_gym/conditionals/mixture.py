@@ -125,7 +125,7 @@ class Stack(Stored):
         if forms.shape[2] == 1:
             return np.zeros_like(places)
         terms = np.ascontiguousarray(products(scores.reshape(places.size, -1)).T)
-        logits = (terms[:, None] @ forms[places.ravel()]).reshape(*places.shape, -1)
+        logits = (terms[:, None] @ forms.take(places.ravel(), axis=0)).reshape(*places.shape, -1)
         if self.categorical.size:
             logits += (categories.reshape(*places.shape, -1).swapaxes(0, 1) @ self._log_chances).swapaxes(0, 1)
         odds = relative_odds(np.ascontiguousarray(logits.reshape(places.size, -1).T))

@@ -15,6 +15,8 @@ REACH = 12.0
 
 _KNOTS = 25
 _TAIL_KNOTS = 18
+_FLAT = 0.4
+_TAIL_POWERS = (0.1, 5.0)
 _STATES_BEYOND_LAST_KNOT = 4
 
 
@@ -43,10 +45,17 @@ class Warp(Stored):
         tied = values[:, :, None] == values[:, None, :]
         scores = tied @ grid / tied.sum(axis=2)
         beyond = np.linspace(0, REACH - edge, _TAIL_KNOTS + 1)[1:]
-        least = np.maximum(data.std(axis=0) / 100, _least_spread(values[:, _KNOTS // 2]))
+        least = np.maximum(data.std(axis=0) / 1000, _least_spread(values[:, _KNOTS // 2]))
         below, above = -_tail(-values[:, ::-1], grid, beyond, least), _tail(values, grid, beyond, least)
         outer = np.broadcast_to(edge + beyond, above.shape)
         return cls(np.hstack([below[:, ::-1], values, above]), np.hstack([-outer[:, ::-1], scores, outer]))
+
+    def closed_tails(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each column, whether its lower and its upper tail flatten out, as they do near a limit."""
+        if self.values.shape[1] == 2:
+            return np.zeros(len(self.values), bool), np.zeros(len(self.values), bool)
+        steps = np.diff(self.values)
+        return steps[:, 0] < _FLAT * steps[:, _TAIL_KNOTS - 1], steps[:, -1] < _FLAT * steps[:, -_TAIL_KNOTS]
 
     def forward(self, data: np.ndarray) -> np.ndarray:
         return self._forward(data)
@@ -68,12 +77,13 @@ def _least_spread(centre: np.ndarray) -> np.ndarray:
 
 
 def _tail(values: np.ndarray, grid: np.ndarray, beyond: np.ndarray, least: np.ndarray) -> np.ndarray:
-    """Knots past the last one. A tail that was getting heavier goes on doing so, and any other runs straight."""
-    third = _KNOTS // 6
-    width = grid[-1] - grid[-1 - third]
-    inner, outer = np.maximum(np.diff(values[:, -1 - 2 * third :: third]).T / width, least)
-    growth = np.clip(np.log(outer / inner) / width, 1e-3, 1)[:, None]
-    return values[:, -1:] + outer[:, None] * width * np.expm1(growth * beyond) / -np.expm1(-growth * width)
+    """Knots past the last one, on the power of the score that the two outermost stretches of the data suggest."""
+    stretch = _KNOTS // 6
+    marks = grid[-1 - 2 * stretch :: stretch]
+    inner, outer = np.maximum(np.diff(values[:, -1 - 2 * stretch :: stretch]).T, least)
+    power = np.clip(1 + np.log(outer / inner) / np.log(marks[1:].sum() / marks[:2].sum()), *_TAIL_POWERS)[:, None]
+    rise = (grid[-1] + beyond) ** power - grid[-1] ** power
+    return values[:, -1:] + outer[:, None] * rise / (marks[2] ** power - marks[1] ** power)
 
 
 class _Interpolation:
