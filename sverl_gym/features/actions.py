@@ -80,7 +80,7 @@ def find_actions(env: gym.Env) -> Actions:
     """The env's actions, by their real names unless a wrapper may have changed what they mean."""
     unnamed = Actions(env.action_space)
     count = unnamed.n_outputs if unnamed.discrete else unnamed.size
-    for layer in reversed(tracing.layers(env)):
+    for layer in tracing.layers(env):
         names = getattr(layer, "action_names", None)
         if names is None and not isinstance(layer, gym.Wrapper):
             names = catalogue.action_names(layer)

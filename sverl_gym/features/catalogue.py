@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-_LANDER = "x_position y_position x_velocity y_velocity angle angular_velocity left_leg_contact right_leg_contact"
+# The lander's legs are numbered: the first is often called its left, but is drawn on the right.
+_LANDER = "x_position y_position x_velocity y_velocity angle angular_velocity leg_1_contact leg_2_contact"
 _WALKER_LEG = "hip_{0}_angle hip_{0}_velocity knee_{0}_angle knee_{0}_velocity leg_{0}_contact "
 _FEATURES = {
     "CartPoleEnv": "cart_position cart_velocity pole_angle pole_angular_velocity",

@@ -34,7 +34,7 @@ def find_layout(env: gym.Env) -> Layout:
     space, core = env.observation_space, env.unwrapped
     factors = tuple(catalogue.packed_features(core).values())
     packed = factors and space == core.observation_space == spaces.Discrete(math.prod(factors))
-    if packed and not any(_recodes(wrapper) for wrapper in reversed(tracing.layers(env)[1:])):
+    if packed and not any(_recodes(wrapper) for wrapper in tracing.layers(env)[:-1]):
         return Layout(space, factors)
     return Layout(space)
 
@@ -52,7 +52,7 @@ def default_labels(env: gym.Env, layout: Layout) -> Labels:
     if factors := layout.leaves[0].factors:
         return Labels(np.arange(len(factors)), list(catalogue.packed_features(env.unwrapped)))
     labels, inner = Labels(np.zeros(0, int), []), None
-    for layer in tracing.layers(env):
+    for layer in reversed(tracing.layers(env)):
         if inner is None or not tracing.keeps_columns(layer):
             outer = layout_if_any(layer)
             if outer is not None:

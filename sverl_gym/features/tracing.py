@@ -41,8 +41,8 @@ _ACTION_BY_ACTION = {"ClipAction", "RescaleAction", "StickyAction"}
 
 
 def layers(env: Any) -> list[Any]:
-    """The env and all that it wraps, innermost first."""
-    return [*layers(env.env), env] if isinstance(env, gym.Wrapper) else [env]
+    """The env and all that it wraps, outermost first."""
+    return [env, *layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
 
 
 def library_name(wrapper: gym.Wrapper) -> str:

@@ -126,6 +126,16 @@ def test_a_sensor_is_one_feature_across_stacked_frames(flatten):
     assert np.isnan(features.values(np.zeros((1, 48)))).all()
 
 
+def test_a_sensor_is_one_feature_across_a_vecenvs_stacked_frames():
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+
+    from sverl_gym.simulator.vec_envs import plain_env
+
+    features = features_of(plain_env(VecNormalize(VecFrameStack(make_vec_env("CartPole-v1"), 3))))
+    assert features.names == CARTPOLE and features.owner.tolist() == [0, 1, 2, 3] * 3
+
+
 def test_one_hot_numbers_are_one_feature_each():
     blackjack = features_of(wrappers.FlattenObservation(gym.make("Blackjack-v1")))
     assert blackjack.names == ("player_sum", "dealer_card", "usable_ace")

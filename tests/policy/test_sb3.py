@@ -254,6 +254,14 @@ def test_another_envs_spaces_are_refused(observations, actions, message):
         make_policy(build("PPO", BOX), Layout(observations), Actions(actions))
 
 
+def test_whole_numbers_must_match_in_range_but_not_in_type():
+    model = build("PPO", FACTORS)
+    assert make_policy(model, Layout(VECTOR), Actions(spaces.MultiDiscrete([2, 3], np.int32))).actions.n_outputs == 5
+    for other in (spaces.MultiDiscrete([3, 2]), SWITCHES, BOX):
+        with pytest.raises(InputError, match="with actions"):
+            make_policy(model, Layout(VECTOR), Actions(other))
+
+
 def test_nan_is_refused_where_dqn_would_quietly_take_action_zero():
     model = build("DQN", CHOICE)
     policy, rows = read(model)
