@@ -93,7 +93,7 @@ def _same_space(trained: Any, given: Any, bounds: bool) -> bool:
         keys = set(trained.spaces)
         return keys == set(given.spaces) and all(_same_space(trained[key], given[key], bounds) for key in keys)
     if not isinstance(trained, spaces.Box) or not isinstance(given, spaces.Box):
-        sizes = ((getattr(trained, name, None), getattr(given, name, None)) for name in ("n", "nvec", "start"))
+        sizes: Any = ((getattr(trained, name, None), getattr(given, name, None)) for name in ("n", "nvec", "start"))
         return trained.shape == given.shape and all(np.array_equal(*pair) for pair in sizes)
     if is_image_space(trained):  # SB3 moves the channels to the front by itself
         return is_image_space(given) and trained.shape in (given.shape, (given.shape[2], *given.shape[:2]))
