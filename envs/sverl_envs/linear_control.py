@@ -19,7 +19,6 @@ TIME_LIMIT = 20
 
 _ACTIONS_PER_BLOCK = 2
 _MOST_FEATURES = 256
-_MOST_ACTION = 50.0  # So far out that the closed forms can ignore it.
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,7 @@ class LinearControl(gym.Env[np.ndarray, np.ndarray]):
         self.plant, self.sensors = whole_plant(n_features), Sensors(n_features, warped)
         self.feature_names = [f"x{index}" for index in range(n_features)]
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (n_features,), np.float32)
-        self.action_space = gym.spaces.Box(-_MOST_ACTION, _MOST_ACTION, (len(self.plant.gain),), np.float32)
+        self.action_space = gym.spaces.Box(-np.inf, np.inf, (len(self.plant.gain),), np.float32)
         self._start = np.linalg.cholesky(self.plant.stationary)
         self._step = np.hstack([self.plant.dynamics, self.plant.control, self.plant.noise])
         self._x = np.zeros(n_features)
@@ -132,5 +131,4 @@ class LinearAgent:
         self, observation: np.ndarray, state: Any = None, episode_start: Any = None, deterministic: bool = True
     ) -> tuple[np.ndarray, None]:
         """The action for one observation or a batch, as in Stable-Baselines3."""
-        action = -self._sensors.invert(observation) @ self._gain.T
-        return action.clip(-_MOST_ACTION, _MOST_ACTION).astype(np.float32), None
+        return (-self._sensors.invert(observation) @ self._gain.T).astype(np.float32), None

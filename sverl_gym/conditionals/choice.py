@@ -18,7 +18,7 @@ from sverl_gym.conditionals.marginal import Marginal
 from sverl_gym.conditionals.mixture import Block, Mixture, Structure
 from sverl_gym.conditionals.neighbours import Neighbours, Summary
 from sverl_gym.conditionals.scoring import Judge, clearly_lower
-from sverl_gym.conditionals.structure import MOST_REAL_COLUMNS, independent_blocks, size_blocks
+from sverl_gym.conditionals.structure import MOST_REAL_COLUMNS, independent_blocks, merge_entangled, size_blocks
 from sverl_gym.conditionals.vae import Vae
 from sverl_gym.errors import InputError, TooLargeError
 
@@ -164,7 +164,8 @@ class Contest:
 
     @cached_property
     def _blocks(self) -> list[Block]:
-        return independent_blocks(self._kinds, self._pooled)
+        blocks = independent_blocks(self._kinds, self._pooled)
+        return merge_entangled(self._kinds, blocks, self._train.rows, self._held_out, self._seed)
 
     @property
     def _narrow_enough(self) -> bool:

@@ -18,7 +18,7 @@ _MOST_STATISTICS = 2**24
 _CHUNK_NUMBERS = 2**19
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Block:
     """Columns that are independent of all others, as places among the scores and the categories."""
 

@@ -28,7 +28,7 @@ _QUICK_COEFFICIENTS = 2000
 _ENOUGH_COMPONENTS = 32
 _MOST_COEFFICIENTS = 6000
 _GAIN_WORTH_COMPONENTS = 0.003
-_GAIN_WORTH_MERGING = 0.05
+_LOSS_WORTH_MERGING = 0.02
 
 
 def one_block(kinds: Kinds) -> list[Block]:
@@ -66,24 +66,50 @@ def independent_blocks(kinds: Kinds, visits: Visits) -> list[Block]:
 
 
 def size_blocks(structure: Structure, train: np.ndarray, held_out: np.ndarray, seed: int) -> Structure:
-    """The same structure, with as many components in each block as improve the likelihood of held-out states.
-
-    Tests of pairs miss a dependence that takes three columns to show, so the blocks are merged if that is likelier.
-    """
+    """The same structure, with as many components in each block as the likelihood of held-out states calls for."""
     coding = Coding.fit(structure.kinds, train, structure.normal_scores)
     coded, coded_held_out = coding.encode(train), coding.encode(held_out)
     rng = np.random.default_rng(seed)
-
-    def size(blocks: list[Block]) -> tuple[list[Block], float]:
-        sized = [_size(block, block.take(*coded), block.take(*coded_held_out), rng) for block in blocks]
-        return [block for block, _ in sized], sum(density for _, density in sized)
-
-    blocks, density = size(structure.blocks)
-    if len(blocks) > 1 and len(structure.kinds.real) <= MOST_REAL_COLUMNS:
-        merged, merged_density = size(one_block(structure.kinds))
-        if merged_density > density + _GAIN_WORTH_MERGING:
-            blocks = merged
+    blocks = [_size(block, block.take(*coded), block.take(*coded_held_out), rng) for block in structure.blocks]
     return replace(structure, blocks=blocks)
+
+
+def merge_entangled(
+    kinds: Kinds, blocks: list[Block], train: np.ndarray, held_out: np.ndarray, seed: int
+) -> list[Block]:
+    """Join the blocks that share a dependence which no pair of columns shows, as in a parity.
+
+    One mixture is fitted to all the columns. If a block is independent of the rest, then shuffling it between
+    held-out states leaves them just as likely, however well or badly that mixture fits.
+    """
+    (whole,) = one_block(kinds)
+    count = min(_most_components(whole, len(train)), _COMPONENTS[-1])
+    if len(blocks) == 1 or count < _COMPONENTS[0] or len(held_out) < 10 * _FEWEST_FOLDS:
+        return blocks
+    coding, rng = Coding.fit(kinds, train), np.random.default_rng(seed)
+    model = Components.fit(*whole.take(*coding.encode(train)), count, rng)
+    scores, categories = whole.take(*coding.encode(held_out))
+    densities = model.log_density(scores, categories)
+
+    def entangled(block: Block) -> bool:
+        order, shuffled = rng.permutation(len(scores))[:, None], (scores.copy(), categories.copy())
+        shuffled[0][:, block.real] = scores[order, block.real]
+        shuffled[1][:, block.categorical] = categories[order, block.categorical]
+        losses = np.tanh(densities - model.log_density(*shuffled))  # Bounded, so that no outlier decides.
+        means = np.array([part.mean() for part in np.array_split(losses, _FEWEST_FOLDS)])
+        return bool(means.mean() > _LOSS_WORTH_MERGING + 4 * means.std() / np.sqrt(len(means)))
+
+    joined = [block for block in blocks if entangled(block)]
+    if len(joined) < 2:
+        return blocks
+    merged = Block(np.concatenate([b.real for b in joined]), np.concatenate([b.categorical for b in joined]))
+    return [merged, *(block for block in blocks if block not in joined)]
+
+
+def _most_components(block: Block, n_states: int) -> int:
+    work = n_products(len(block.real)) + len(block.categorical)
+    affordable = max(_QUICK_COEFFICIENTS // work, min(_MOST_COEFFICIENTS // work, _ENOUGH_COMPONENTS))
+    return min(affordable, n_states // _STATES_PER_COMPONENT)
 
 
 def _size(
@@ -91,14 +117,9 @@ def _size(
     train: tuple[np.ndarray, np.ndarray],
     held_out: tuple[np.ndarray, np.ndarray],
     rng: np.random.Generator,
-) -> tuple[Block, float]:
-    """The block with its number of components, and the best mean log density reached at the held-out states.
-
-    It gets several times the number that suits one fit: averaging replicates removes variance, but no blur.
-    """
-    work = n_products(len(block.real)) + len(block.categorical)
-    affordable = max(_QUICK_COEFFICIENTS // work, min(_MOST_COEFFICIENTS // work, _ENOUGH_COMPONENTS))
-    most = min(affordable, len(train[0]) // _STATES_PER_COMPONENT)
+) -> Block:
+    """Give the block several times the components that suit one fit: averaging replicates removes variance, not blur."""
+    most = _most_components(block, len(train[0]))
     best, misses = Components.fit(*train, 1, rng).log_density(*held_out), 0
     for count in sorted({min(count, most) for count in _COMPONENTS} - {0, 1, 2}):
         densities = Components.fit(*train, count, rng).log_density(*held_out)
@@ -106,7 +127,7 @@ def _size(
             best, block = densities, replace(block, n_components=min(_SURPLUS * count, most))
         elif (misses := misses + 1) == 2:
             break
-    return block, float(best.mean())
+    return block
 
 
 def _rank_polynomials(column: np.ndarray) -> np.ndarray:
