@@ -11,6 +11,7 @@ from sverl_gym.shapley.regression import Regression
 from sverl_gym.shapley.templates import fewest_pairs, make_template
 
 ESTIMATORS = ("auto", "enumerate", "permutation", "template", "regression", "kernel")
+MOST_CHEAP_COST = 32
 MOST_KERNEL_PLAYERS, MOST_KERNEL_ROWS = 128, 2**16
 MOST_STORED_ROWS, MOST_STORED_NUMBERS, UNKNOWN_OUTPUTS = 2**18, 2**22, 256
 MOST_CYCLED_STREAMS, MOST_TEMPLATE_PAIRS = 1024, 512
@@ -23,9 +24,9 @@ def choose_for_function(ledger: Ledger, budget_given: bool) -> str:
 
 
 def choose_for_game(ledger: Ledger) -> str:
-    """Rollouts cost far more than any fit. Single evaluations do not, and a template needs no fit."""
-    n = ledger.game.n_players
-    if ledger.game.max_cost > 1:
+    """Rollouts cost far more than any fit. A few evaluations a row do not, and a template needs no fit."""
+    game, n = ledger.game, ledger.game.n_players
+    if game.typical_cost < game.max_cost or game.typical_cost > MOST_CHEAP_COST:
         return "kernel" if n <= MOST_KERNEL_PLAYERS else "regression"
     return "template" if ledger.affordable_rows >= GROUPS * 2 * fewest_pairs(n) else "regression"
 

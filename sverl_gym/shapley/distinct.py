@@ -17,7 +17,7 @@ SPARE_PAIRS = 8
 def draw_unseen(n: int, counts: np.ndarray, seen: set[bytes], rng: np.random.Generator, paired: bool) -> np.ndarray:
     """`counts[size]` random coalitions of each size, not in `seen`. It gains them and, if paired, complements."""
     drawn: list[np.ndarray] = []
-    for size in np.flatnonzero(counts):
+    for size in np.flatnonzero(counts).tolist():
         enough = len(drawn) + counts[size]
         while len(drawn) < enough:
             if comb(n, size) <= 4 * counts[size] + 64:

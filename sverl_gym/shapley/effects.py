@@ -62,8 +62,8 @@ def estimate_effects(
         np.split(array, [n, 2 * n]) for array in (summary.point[:-1], standard_error(summary.deviations)[:-1])
     )
     shape = (n, n, summary.point.shape[1])
-    paired = (pairs.reshape(shape), pairs_error.reshape(shape)) if interactions else (None, None)
-    return Effects(loss, loss_error, gain, gain_error, *paired, ledger.spent)
+    matrix, matrix_error = (pairs.reshape(shape), pairs_error.reshape(shape)) if interactions else (None, None)
+    return Effects(loss, loss_error, gain, gain_error, matrix, matrix_error, ledger.spent)
 
 
 def _border(n: int) -> np.ndarray:

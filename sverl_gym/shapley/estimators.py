@@ -12,7 +12,7 @@ from sverl_gym.shapley.blocks import Listed, random_places
 from sverl_gym.shapley.choice import ESTIMATORS, choose_for_function, choose_for_game, make_design
 from sverl_gym.shapley.design import Batch
 from sverl_gym.shapley.estimates import Estimate, standard_error
-from sverl_gym.shapley.exact import all_coalitions, exact_values
+from sverl_gym.shapley.exact import MOST_ENUMERATED_PLAYERS, all_coalitions, exact_values
 from sverl_gym.shapley.games import Game, ReplicatedGame, as_replicated
 from sverl_gym.shapley.ledger import Ledger
 from sverl_gym.shapley.rounds import Goal, average, can_enumerate, sample
@@ -20,7 +20,7 @@ from sverl_gym.shapley.rounds import Goal, average, can_enumerate, sample
 DEFAULT_BUDGET = 2**18
 DEFAULT_TOLERANCE = 0.01
 MOST_PLAYERS = 1024
-FEWEST_PROBES, MOST_PROBES = 3, 32
+FIRST_PROBES, MOST_PROBES = 3, 32
 
 
 def estimate(
@@ -70,7 +70,10 @@ def estimate_function(
     n, budget_given = int(n_players), budget is not None
     if budget is None:
         tolerance = DEFAULT_TOLERANCE if tolerance is None else tolerance
-        budget = max(DEFAULT_BUDGET, len(all_coalitions(n)) if estimator == "enumerate" else 0) + 2 * MOST_PROBES
+        budget = (
+            max(DEFAULT_BUDGET, 2 ** min(n, MOST_ENUMERATED_PLAYERS) if estimator == "enumerate" else 0)
+            + 2 * MOST_PROBES
+        )
     ledger, goal = Ledger(as_replicated(game, n), budget, True, seed), Goal(tolerance, None, n)
     ledger.game = as_replicated(game, n, _is_noisy(ledger, enumerating=estimator != "permutation"))
     return _estimate(ledger, choose_for_function(ledger, budget_given) if estimator == "auto" else estimator, goal)
@@ -86,16 +89,18 @@ def _check(n_players: int, estimator: str) -> None:
 
 
 def _is_noisy(ledger: Ledger, enumerating: bool) -> bool:
+    """Evaluate a few coalitions twice and, if they agree, a few more."""
     n, rows = ledger.game.n_players, ledger.affordable_rows
-    probes = min(
-        (rows - 2**n) // 2 if enumerating and can_enumerate(ledger) else max(rows // 128, FEWEST_PROBES), MOST_PROBES
-    )
-    if not 0 < 2 * probes <= rows:
-        return False
-    sizes = np.resize([n // 2, 0, n, n // 4, n - n // 4], probes)
-    batch = Batch(random_places(probes, n, ledger.rng) < sizes[:, None], np.arange(probes))
-    first, second = (np.asarray(outcome.values) for outcome in ledger.play([(0, batch), (0, batch)]))
-    return not np.allclose(first, second, rtol=1e-12, atol=0)
+    spare = rows - 2**n if enumerating and can_enumerate(ledger) else min(max(rows // 32, 2 * FIRST_PROBES), rows)
+    sizes = np.resize([n // 2, 0, n, n // 4, n - n // 4], min(spare // 2, MOST_PROBES))
+    probes = random_places(len(sizes), n, ledger.rng) < sizes[:, None]
+    for part in filter(len, np.split(probes, [FIRST_PROBES])):
+        first, second = (
+            np.asarray(outcome.values) for outcome in ledger.play(2 * [(0, Batch(part, np.arange(len(part))))])
+        )
+        if not np.allclose(first, second, rtol=1e-12, atol=0):
+            return True
+    return False
 
 
 def _estimate(ledger: Ledger, estimator: str, goal: Goal) -> Estimate:

@@ -76,7 +76,9 @@ class _Function:
     max_cost: float = 1.0
 
     def play(self, requests: Sequence[Request]) -> list[Outcome]:
-        return [Outcome(self.game(request.coalitions.copy()), np.ones(len(request.streams))) for request in requests]
+        # Copies both ways, since a game may overwrite its input or reuse the array that it returns.
+        tables = (read_values(self.game(request.coalitions.copy()), request.coalitions).copy() for request in requests)
+        return [Outcome(table, np.ones(len(table))) for table in tables]
 
 
 def as_replicated(game: Game, n_players: int, noisy: bool = False) -> ReplicatedGame:

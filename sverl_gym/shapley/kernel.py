@@ -17,7 +17,7 @@ from numpy.polynomial import hermite, legendre
 
 NUGGET, TREND_VARIANCE, TREND_DEGREE = 3e-3, 30.0, 3
 IMPORTANCE_SPREAD = 0.4
-WAVES = 12
+WAVES = 16
 FIT_STEPS = 20
 
 

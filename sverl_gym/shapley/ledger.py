@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count, islice
-from math import ceil, inf
+from math import ceil, inf, isclose
 from numbers import Real
 
 import numpy as np
@@ -19,6 +19,8 @@ REQUEST_NUMBERS = 2**19
 
 BLIND_ROWS = 256
 """The rows of a request made before the number of outputs is known."""
+
+CAUTION, SOFT_STRETCH = 16, 4
 
 
 class Ledger:
@@ -46,8 +48,8 @@ class Ledger:
 
     @property
     def cautious_cost(self) -> float:
-        """A row's cost as planned for before any is seen, with room for a poor guess if the budget is hard."""
-        return min(2 * self.game.typical_cost, self.game.max_cost) if self.hard_budget else self.game.typical_cost
+        """A row's cost as first planned for. A masked agent may take far longer than usual to finish."""
+        return min(CAUTION * self.game.typical_cost, self.game.max_cost) if self.hard_budget else self.game.typical_cost
 
     @property
     def affordable_rows(self) -> int:
@@ -63,18 +65,24 @@ class Ledger:
         return next(self._seeds)
 
     def require(self, rows: int, purpose: str) -> None:
-        """Refuse a budget that does not pay for `rows` more rows."""
-        if rows > self.affordable_rows:
-            raise InputError(
-                f"A budget of {self.budget:,.0f} is too small for {purpose} with {self.game.n_players} features. "
-                f"Use budget={ceil(1.02 * (self.spent + rows * self.cautious_cost))} or more."
-            )
+        """Refuse a budget that is unlikely to pay for `rows` more rows. A soft budget stretches to cover a few."""
+        game = self.game
+        cost = min(2 * game.typical_cost, game.max_cost) if self.hard_budget else game.typical_cost / SOFT_STRETCH
+        if rows > self.left / cost + 1e-9:
+            raise self.too_small(purpose, self.spent + rows * self.cautious_cost)
+
+    def too_small(self, purpose: str, enough: float) -> InputError:
+        # The extra pays for the check for noise, which grows with the budget.
+        return InputError(
+            f"A budget of {self.budget:,.0f} is too small, with {self.game.n_players} features, for {purpose}. "
+            f"Use budget={ceil(1.04 * enough) + 8} or more."
+        )
 
     def play(self, jobs: Sequence[tuple[int, Batch]], share: float = 1.0) -> list[Outcome]:
         """Play each `(replicate, batch)`. Under a hard budget they may spend `share` of what is left, by rows."""
         rows = sum(len(batch.streams) for _, batch in jobs)
         per_row = min(self.left * share / rows, self.game.max_cost) if self.hard_budget else inf
-        if per_row >= self.game.max_cost * (1 - 1e-12) and self.hard_budget:
+        if isclose(per_row, self.game.max_cost):
             per_row = self.game.max_cost  # Rounding must not starve a request that the budget covers in full.
         requests = [
             Request(
@@ -90,7 +98,7 @@ class Ledger:
     def _record(self, request: Request, outcome: Outcome) -> Outcome:
         self.spent += float(np.sum(outcome.costs))
         self.evaluations += len(request.streams)
-        if outcome.values is None and self.game.noisy and self.game.typical_cost < self.game.max_cost:
+        if outcome.values is None and self.game.typical_cost < self.game.max_cost and self.game.noisy:
             return outcome
         values = read_values(outcome.values, request.coalitions, self.n_outputs)
         self.n_outputs = values.shape[1]
@@ -99,9 +107,8 @@ class Ledger:
 
     def tabulate(self, coalitions: np.ndarray, reduce: Callable[[np.ndarray], np.ndarray]) -> Summary:
         """Play `coalitions` once on each replicate of a game without noise, and average `reduce(table)`."""
-        replicates = min(
-            self.game.n_replicates, count_groups(self.game.n_replicates, self.affordable_rows / len(coalitions))
-        )
+        available = self.game.n_replicates
+        replicates = min(available, count_groups(available, self.affordable_rows / len(coalitions)))
         self.require(replicates * len(coalitions), f"{len(coalitions):,} coalitions")
         self.planned = self.spent + replicates * len(coalitions) * self.game.typical_cost
         results = np.stack([reduce(table) for table in self._tables(coalitions, replicates)])

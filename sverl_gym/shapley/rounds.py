@@ -7,12 +7,11 @@ from math import ceil, inf
 
 import numpy as np
 
-from sverl_gym.errors import InputError
 from sverl_gym.shapley.blocks import Block, Blocks, Listed
 from sverl_gym.shapley.design import Design, Summary
 from sverl_gym.shapley.estimates import standard_error
 from sverl_gym.shapley.exact import MOST_ENUMERATED_PLAYERS
-from sverl_gym.shapley.ledger import Ledger, check_positive
+from sverl_gym.shapley.ledger import CAUTION, Ledger, check_positive
 
 SCALE_FLOOR = 0.05
 LEAST_GROWTH, MOST_GROWTH = 1.5, 8.0
@@ -103,11 +102,8 @@ class _Run:
         ledger.planned = ledger.spent + units * design.unit_rows * ledger.game.typical_cost
         if self.play(units) < units:
             worst = design.fewest * design.unit_rows * ledger.game.max_cost
-            enough = ceil(max(4 * worst, 2 * ledger.budget) if worst < inf else 10 * ledger.budget)
-            raise InputError(
-                f"A budget of {ledger.budget:,.0f} ran out before the first {units * design.unit_rows} rollouts "
-                f"ended. Use budget={enough} or a shorter horizon."
-            )
+            enough = min(max(worst, 2 * ledger.budget), CAUTION * ledger.budget)
+            raise ledger.too_small(f"the first {units * design.unit_rows} rollouts to end", enough)
         self.summary = design.review()
 
     @property
