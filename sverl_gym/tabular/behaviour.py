@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from sverl_gym.equations import Excursions, local_returns, restrict_to_legal, unlimited_returns
-from sverl_gym.errors import InputError
+from sverl_gym.errors import InputError, ModelError
 from sverl_gym.tabular.chains import MOST_SWEEPS, Chain, sweeps
 from sverl_gym.tabular.model import Growing, Model, too_large
 from sverl_gym.tabular.regions import Region, explore
@@ -24,6 +24,7 @@ Returns = Callable[[np.ndarray], np.ndarray]
 CELLS_PER_BATCH = 1_000_000
 _ROWS_PER_CALL = 8_192
 _MOST_RENEWAL_WORK = 2e10
+_REPEATS, _FIRST_CALLS = 12, 2_000
 
 
 class Behaviour:
@@ -143,8 +144,20 @@ class Behaviour:
         self._probs.extend(np.zeros((unknown, self.model.n_actions)))
         self._asked.extend(np.zeros(unknown, bool))
         if len(new := states[~self._asked.data[states]]):
+            if self.policy.opaque:
+                self._require_same_answers(new)
             self._probs.data[new] = restrict_to_legal(self.ask(self.policy.outputs, new), self.model.masks[new])
             self._asked.data[new] = True
+
+    def _require_same_answers(self, states: np.ndarray) -> None:
+        """An agent that hands back only actions has known probabilities only if it never chooses at random."""
+        repeats = _REPEATS if self._asked.data.any() else max(_FIRST_CALLS // len(states), _REPEATS)
+        answers = self.ask(self.policy.outputs, np.repeat(states, repeats)).reshape(len(states), repeats, -1)
+        if (answers != answers[:, :1]).any():
+            raise ModelError(
+                "The agent gives different actions in the same state, and does not tell their probabilities. Give it "
+                "a method action_probs(observations) to solve exactly."
+            )
 
     def _taken(self, states: np.ndarray) -> np.ndarray:
         return self.probs(states) > 0

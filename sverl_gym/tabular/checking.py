@@ -13,8 +13,9 @@ from gymnasium import wrappers
 
 from sverl_gym.errors import ModelError, SverlError
 from sverl_gym.features.layout import Layout
+from sverl_gym.features.tracing import layers
 from sverl_gym.randomness import private_globals
-from sverl_gym.simulator.stack import layers, mask_method
+from sverl_gym.simulator.stack import mask_method
 from sverl_gym.tabular.model import ENDED, Model
 from sverl_gym.tabular.rules import Rules
 from sverl_gym.tabular.steering import Steering

@@ -11,7 +11,8 @@ from gymnasium import spaces
 
 from sverl_gym.errors import ModelError
 from sverl_gym.features.layout import Layout
-from sverl_gym.simulator.stack import layers, mask_method
+from sverl_gym.features.tracing import layers
+from sverl_gym.simulator.stack import mask_method
 
 
 class Rules:
