@@ -15,8 +15,8 @@ from sverl_gym.conditionals.empirical import MOST_INDEX_BYTES, Empirical, distin
 from sverl_gym.conditionals.gaussians import n_products
 from sverl_gym.conditionals.interface import Conditional, Source, Trainable, Visits, thin
 from sverl_gym.conditionals.marginal import Marginal
-from sverl_gym.conditionals.mixture import Block, Mixture, Structure
-from sverl_gym.conditionals.neighbours import Neighbours, Summary
+from sverl_gym.conditionals.mixture import STATES_FOR_EM, Block, Mixture, Structure
+from sverl_gym.conditionals.neighbours import Neighbours
 from sverl_gym.conditionals.scoring import Judge, clearly_lower
 from sverl_gym.conditionals.structure import MOST_REAL_COLUMNS, independent_blocks, merge_entangled, size_blocks
 from sverl_gym.conditionals.vae import Vae
@@ -25,7 +25,7 @@ from sverl_gym.errors import InputError, TooLargeError
 _BANDWIDTHS = (1.0, 0.4, 0.15, 0.05)
 _MOST_LEVELS = 64
 _HELD_OUT_STATES = 8192
-_TOLERABLY_UNMATCHED = 0.25
+_TOLERABLY_UNMATCHED = 0.1
 _STATES_FOR_A_VAE = 2000
 _GAIN_THAT_PAYS = 0.98
 _NARROW = 32
@@ -70,15 +70,12 @@ class Contest:
         if self._source.columns.pixel.any():
             return self.neighbours(), "The observation holds images."
         if self._fits_mixture and self._widest <= _NARROW and not self.countable:
-            return (
-                self.mixture(),
-                "Few columns depend on each other, and on such states a mixture is the most accurate.",
-            )
+            return self.mixture(), "The states are continuous, and few of their columns depend on each other."
         best = self.mixture() if self._fits_mixture else self.neighbours()
         if best.name == "mixture":
             best = _better(self.neighbours(), best)
         if self.countable:
-            best = _better(self.empirical(), best)
+            best = _better(best, self.empirical())
         elif best.name == "neighbours" and self._narrow_enough and len(self._train) >= _STATES_FOR_A_VAE:
             # Plain copying beat the mixture, so the states have a shape that a network might learn better.
             best = _better(self.vae(), best)
@@ -100,9 +97,11 @@ class Contest:
         return replace(self._try(type(model).__name__, partial(Custom.fit, model), 5.0), seeded=True)
 
     def neighbours(self) -> Candidate:
-        summary = Summary.fit(self._source.owner, self._source.columns.pixel, self._train.rows)
-        cost = 20 + len(summary.loadings) / 500
-        tries = [self._try("neighbours", partial(Neighbours.fit, summary, width), cost) for width in _BANDWIDTHS]
+        fit, cost = (
+            partial(Neighbours.fit, self._source.owner, self._source.columns.pixel),
+            8 + len(self._source.owner) / 250,
+        )
+        tries = [self._try("neighbours", partial(fit, bandwidth), cost) for bandwidth in _BANDWIDTHS]
         return self._record(min(tries, key=lambda candidate: candidate.score))
 
     def mixture(self) -> Candidate:
@@ -118,14 +117,12 @@ class Contest:
         warped = self._sized(normal_scores=True)
         if warped.is_gaussian:
             return self._try_mixture(warped)
-        return self._record(_better(self._try_mixture(warped), self._try_mixture(plain), share=1.0))
+        return self._record(_better(self._try_mixture(warped), self._try_mixture(plain)))
 
     def vae(self) -> Candidate:
         normal_scores = self._fits_mixture and self._sized(normal_scores=True).is_gaussian
-        candidate = self._try(
-            "vae", partial(_fit_vae, self._kinds, normal_scores, self._source.owner, self._device), 4.0
-        )
-        return replace(candidate, seeded=True, fit_seconds=5.0)
+        fit = partial(_fit_vae, self._kinds, normal_scores, self._source.owner, self._device)
+        return replace(self._try("vae", fit, 4.0), seeded=True, fit_seconds=5.0)
 
     @cached_property
     def countable(self) -> bool:
@@ -156,6 +153,12 @@ class Contest:
         return Visits.pool(self._visits)
 
     @cached_property
+    def _samples(self) -> tuple[np.ndarray, np.ndarray]:
+        """States to shape a mixture on and to test it on, from all episodes: the replicates' average sees them all."""
+        train, held_out = self._pooled.split()
+        return thin(train.rows, min(len(self._train), STATES_FOR_EM)), thin(held_out.rows, _HELD_OUT_STATES)
+
+    @cached_property
     def _kinds(self) -> Kinds:
         kinds = Kinds.find(self._source.columns, self._pooled.rows)
         fractional = kinds.categorical[~kinds.whole[kinds.categorical]]
@@ -165,7 +168,7 @@ class Contest:
     @cached_property
     def _blocks(self) -> list[Block]:
         blocks = independent_blocks(self._kinds, self._pooled)
-        return merge_entangled(self._kinds, blocks, self._train.rows, self._held_out, self._seed)
+        return merge_entangled(self._kinds, blocks, *self._samples, self._seed)
 
     @property
     def _narrow_enough(self) -> bool:
@@ -181,14 +184,14 @@ class Contest:
 
     def _sized(self, normal_scores: bool) -> Structure:
         structure = Structure(self._kinds, normal_scores, self._blocks)
-        return size_blocks(structure, self._train.rows, self._held_out, self._seed)
+        return size_blocks(structure, *self._samples, self._seed)
 
     def _try_mixture(self, structure: Structure) -> Candidate:
         blocks = structure.blocks
         size = sum(block.n_components * (n_products(len(block.real)) + len(block.categorical)) for block in blocks)
         cost = 0.2 + (len(self._kinds.real) + len(self._kinds.categorical)) / 20 + size / 3000
         candidate = self._try("mixture", partial(Mixture.fit, structure), cost)
-        return replace(candidate, seeded=not structure.is_gaussian, fit_seconds=len(self._train) * size * 4e-9)
+        return replace(candidate, seeded=not structure.is_gaussian, fit_seconds=len(self._samples[0]) * size * 6e-9)
 
     def _try(self, name: str, fit: Callable[[Visits, int], Conditional], cost: float) -> Candidate:
         return self._record(Candidate(name, fit, self.judge.errors(fit(self._train, self._seed)), cost))
@@ -208,6 +211,6 @@ def _fit_vae(*arguments: Any) -> Vae:
     return fit_vae(*arguments)
 
 
-def _better(rival: Candidate, holder: Candidate, share: float = _GAIN_THAT_PAYS) -> Candidate:
-    """The rival if its error is clearly below this share of the holder's, and otherwise the holder."""
-    return rival if clearly_lower(rival.errors, share * holder.errors) else holder
+def _better(rival: Candidate, holder: Candidate) -> Candidate:
+    """The holder, unless the rival is clearly better. A close call must not flip with the seed."""
+    return rival if clearly_lower(rival.errors, _GAIN_THAT_PAYS * holder.errors) else holder

@@ -21,7 +21,7 @@ _REPLICATES = 16
 _FEWEST_REPLICATES = 4
 _FEWEST_STATES_EACH = 250
 _FIRST_STATES_EACH = 2000
-_MOST_MODELLED_STATES_EACH = 8000
+_VAE_STATES_EACH = 4000
 _MOST_STATE_NUMBERS = 2**27
 _RARELY_UNMATCHED = 0.001
 
@@ -72,9 +72,8 @@ def fit_conditional(
     most = min(source.most_states, _MOST_STATE_NUMBERS // len(source.owner))
     count = int(np.clip(max(most, n_states or 0) // _FEWEST_STATES_EACH, _FEWEST_REPLICATES, _REPLICATES))
     most_each = max(most // count, 1)
-    each = math.ceil(n_states / count) if n_states else min(_FIRST_STATES_EACH, most_each)
-    if choice == "vae" and not n_states:
-        each = min(_MOST_MODELLED_STATES_EACH // 2, most_each)
+    first = _VAE_STATES_EACH if choice == "vae" else _FIRST_STATES_EACH
+    each = math.ceil(n_states / count) if n_states else min(first, most_each)
     visits = source.collect(count, each)
     contest = convene(visits)
     if n_states or each == most_each or choice == "vae":
@@ -84,8 +83,6 @@ def fit_conditional(
     else:
         fitted = fit(visits, contest)
         wanted = min(each * _shortfall(fitted, contest, tolerance), most_each)
-        if fitted.name != "empirical":
-            wanted = min(wanted, _MOST_MODELLED_STATES_EACH)
         if wanted < 1.5 * np.mean([len(part) for part in visits]):
             return fitted
     visits = source.collect(count, int(wanted))

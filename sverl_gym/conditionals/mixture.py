@@ -14,6 +14,8 @@ from sverl_gym.conditionals.interface import Visits, thin
 from sverl_gym.conditionals.mask_table import MaskTable
 from sverl_gym.conditionals.storage import Stored
 
+STATES_FOR_EM = 8000
+
 _MOST_STATISTICS = 2**24
 _CHUNK_NUMBERS = 2**19
 
@@ -29,7 +31,9 @@ class Block:
     def take(self, scores: np.ndarray, categories: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """This block's part of the coded states, and no more states than EM can hold in memory."""
         width = n_products(len(self.real)) + len(self.categorical) * categories.shape[2] + 64
-        kept = thin(np.arange(len(scores)), _MOST_STATISTICS // width)[:, None]
+        # States close in time are nearly alike, so a sample of many episodes tells EM almost as much as all of them.
+        wanted = len(scores) if self.n_components == 1 else max(STATES_FOR_EM, len(scores) // 4)
+        kept = thin(np.arange(len(scores)), min(wanted, _MOST_STATISTICS // width))[:, None]
         return scores[kept, self.real], categories[kept, self.categorical]
 
 

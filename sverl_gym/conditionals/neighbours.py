@@ -46,7 +46,8 @@ class Summary(Stored):
                 columns.append(own)
                 loadings.append(axis * scale[own])
         places = np.repeat(np.arange(len(columns)), [len(own) for own in columns])
-        return cls(np.concatenate(columns), places, np.concatenate(loadings), np.array([own[0] for own in columns]))
+        entries = np.concatenate(columns, dtype=np.int32), places.astype(np.int32), np.concatenate(loadings)
+        return cls(*entries, np.array([own[0] for own in columns]))
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         step = max(_CHUNK_NUMBERS // rows.shape[1], 1)
@@ -69,8 +70,9 @@ class Neighbours(Stored):
     bandwidth: float
 
     @classmethod
-    def fit(cls, summary: Summary, bandwidth: float, visits: Visits, seed: int) -> Neighbours:
-        return cls(thin(visits.rows, _MOST_STATES), summary, bandwidth)
+    def fit(cls, owner: np.ndarray, pixel: np.ndarray, bandwidth: float, visits: Visits, seed: int) -> Neighbours:
+        states = thin(visits.rows, _MOST_STATES)
+        return cls(states, Summary.fit(owner, pixel, states), bandwidth)
 
     def sample(self, rows: np.ndarray, observed: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         luck = rng.random((len(rows),))

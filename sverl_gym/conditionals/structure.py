@@ -20,8 +20,8 @@ _MOST_FOLDS = 128
 _DEGREE = 4
 _FALSE_LINKS = 1e-3
 _MOST_TESTED_NUMBERS = 2**23
-_COMPONENTS = (4, 12, 32)
-_SURPLUS = 4
+_COMPONENTS = ((4, 16), (16, 128))
+"""How many components are tried, and how many are granted if those beat fewer."""
 _STATES_PER_COMPONENT = 10
 # A draw's time grows with the coefficients of all components. Past the quick number, only enough are allowed.
 _QUICK_COEFFICIENTS = 2000
@@ -83,8 +83,8 @@ def merge_entangled(
     held-out states leaves them just as likely, however well or badly that mixture fits.
     """
     (whole,) = one_block(kinds)
-    count = min(_most_components(whole, len(train)), _COMPONENTS[-1])
-    if len(blocks) == 1 or count < _COMPONENTS[0] or len(held_out) < 10 * _FEWEST_FOLDS:
+    count = min(_most_components(whole, len(train)), _ENOUGH_COMPONENTS)
+    if len(blocks) == 1 or count < 4 or len(held_out) < 10 * _FEWEST_FOLDS:
         return blocks
     coding, rng = Coding.fit(kinds, train), np.random.default_rng(seed)
     model = Components.fit(*whole.take(*coding.encode(train)), count, rng)
@@ -118,15 +118,18 @@ def _size(
     held_out: tuple[np.ndarray, np.ndarray],
     rng: np.random.Generator,
 ) -> Block:
-    """Give the block several times the components that suit one fit: averaging replicates removes variance, not blur."""
+    """One Gaussian, several, or as many as can be afforded.
+
+    The block gets many more than suit a single fit, because averaging the replicates removes variance but no blur.
+    """
     most = _most_components(block, len(train[0]))
-    best, misses = Components.fit(*train, 1, rng).log_density(*held_out), 0
-    for count in sorted({min(count, most) for count in _COMPONENTS} - {0, 1, 2}):
-        densities = Components.fit(*train, count, rng).log_density(*held_out)
-        if clearly_lower(_GAIN_WORTH_COMPONENTS - densities, -best):
-            best, block = densities, replace(block, n_components=min(_SURPLUS * count, most))
-        elif (misses := misses + 1) == 2:
+    best = Components.fit(*train, 1, rng).log_density(*held_out)
+    for tried, granted in _COMPONENTS:
+        if most < 3 or block.n_components == most:
             break
+        densities = Components.fit(*train, min(tried, most), rng).log_density(*held_out)
+        if clearly_lower(_GAIN_WORTH_COMPONENTS - densities, -best):
+            best, block = densities, replace(block, n_components=min(granted, most))
     return block
 
 
