@@ -12,8 +12,8 @@ from sverl_gym.shapley.kernel import Process, fit_settings, kernel_from
 from sverl_gym.shapley.strata import fill_evenly
 
 MOST_POINTS, MOST_FITTED, MOST_PICKS = 2048, 400, 512
-RANDOM_SHARE, PICK_ROUNDS, CANDIDATES_PER_PICK = 0.4, 2, 3
-EVEN_SHARE = 0.3
+RANDOM_SHARE, PICK_ROUNDS, CANDIDATES_PER_PICK = 0.4, 2, 4
+EVEN_SHARE, OVERFIT_POINTS = 0.3, 80
 
 
 class Active:
@@ -75,7 +75,7 @@ class Active:
                 return linear
             self._stage = "pick"
         elif self._stage == "residuals" and self._regression.pairs >= 2 * self.fewest:
-            return self._corrected(summary, self._regression.review())
+            return _corrected(summary, self._regression.review())
         return summary
 
     def _fitted(self) -> Process:
@@ -95,8 +95,8 @@ class Active:
         unexplained = max(process.shapley_variance() - np.vdot(solver, covariance), 0)
         factor = unexplained / np.sum(solver**2 / precision)
         # The settings were fitted to the same points, and may have written off a weak feature: allow for the
-        # first with a margin, and for the second by spreading part of each point's influence over all features.
-        factor *= 1.15 + 4 * self.n / m
+        # first with a margin (set by measured coverage), and for the second by spreading part of each point's influence over all features.
+        factor *= 1.05 + (OVERFIT_POINTS + 2 * self.n) / m
         spread = np.hstack([np.sqrt(1 - EVEN_SHARE) * solver, np.sqrt(EVEN_SHARE) * self._rng.permuted(solver, axis=0)])
         residuals = np.sqrt(factor) * process.weights / precision[:, None]
         sizes = self._coalitions.sum(axis=1)
@@ -105,14 +105,12 @@ class Active:
             point, spread, np.vstack([residuals, self._rng.choice([-1, 1], (m, 1)) * residuals]), m
         )
 
-    def _corrected(self, summary: Summary, residual: Summary) -> Summary:
-        """Weigh the posterior mean against the unbiased estimate that adds the residuals' values to the smooth part."""
-        process = self._fitted()
-        smooth = process.kernel.shapley(process.coalitions) @ process.weights
-        unbiased = with_ends(smooth + residual.point[:-2], summary.point[-2:])
-        share = summary.variance / (summary.variance + residual.variance or 1)
-        deviations = np.concatenate([(1 - share) * summary.deviations, share * residual.deviations])
-        return Summary.of(summary.point + share * (unbiased - summary.point), deviations)
+
+def _corrected(posterior: Summary, residual: Summary) -> Summary:
+    """Weigh the posterior mean against the unbiased estimate that adds its residuals' Shapley values to it."""
+    share = posterior.variance / (posterior.variance + residual.variance or 1)
+    point = with_ends(posterior.point[:-2] + share * residual.point[:-2], posterior.point[-2:])
+    return Summary.of(point, np.concatenate([(1 - share) * posterior.deviations, share * residual.deviations]))
 
 
 def _candidates(process: Process, played: np.ndarray, picks: int, rng: np.random.Generator) -> np.ndarray:

@@ -10,13 +10,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from math import ceil, comb, sqrt
+from math import ceil, sqrt
 
 import numpy as np
 from numpy.polynomial import hermite, legendre
 
-NUGGET, TREND_VARIANCE, TREND_DEGREE = 3e-3, 30.0, 3
-IMPORTANCE_SPREAD = 0.4
+TREND_VARIANCE, TREND_DEGREE = 30.0, 3
+ROUGH_VARIANCE, ROUGH_RATE, JITTER = 0.03, 4.0, 1e-6
+IMPORTANCE_SPREAD = 0.35
 WAVES = 16
 FIT_STEPS = 20
 
@@ -86,7 +87,8 @@ class Kernel:
 class Process:
     """The process given `values` `(m, k)` at distinct `coalitions`.
 
-    Beside the kernel it has a smooth trend in size, which earns every feature the same, and a little roughness.
+    Beside the kernel it has a smooth trend in size, which earns every feature the same, and a little roughness in all
+    features alike, in case the kernel's settings are wrong.
     """
 
     def __init__(self, kernel: Kernel, coalitions: np.ndarray, values: np.ndarray) -> None:
@@ -94,6 +96,7 @@ class Process:
 
         self.kernel, self.coalitions = kernel, coalitions
         self.level = float(np.exp(2 * kernel.log_amplitude(coalitions)).mean())
+        self._rough = Kernel(np.full_like(kernel.rates, ROUGH_RATE / len(kernel.rates)))
         self._trend_fit = np.linalg.lstsq(_trend(coalitions), values, rcond=None)[0]
         self.targets = values - _trend(coalitions) @ self._trend_fit
         factor, _ = lapack.dpotrf(self.own_covariance(coalitions).T, lower=True, overwrite_a=True)
@@ -105,37 +108,30 @@ class Process:
 
     def covariance(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         covariance = self.kernel(first, second)
+        covariance += ROUGH_VARIANCE * self.level * self._rough(first, second)
         covariance += TREND_VARIANCE * self.level * _trend(first) @ _trend(second).T
         return covariance
 
     def own_covariance(self, coalitions: np.ndarray) -> np.ndarray:
         covariance = self.covariance(coalitions, coalitions)
-        covariance[np.diag_indices_from(covariance)] += NUGGET * self.level
+        covariance[np.diag_indices_from(covariance)] += JITTER * self.level
         return covariance
 
     def predict(self, coalitions: np.ndarray) -> np.ndarray:
-        """The posterior mean's smooth part, `(m, k)`. Its centred Shapley values are `kernel.shapley @ weights`."""
+        """The posterior mean, `(m, k)`."""
         return self.covariance(coalitions, self.coalitions) @ self.weights + _trend(coalitions) @ self._trend_fit
 
     def shapley_covariance(self, coalitions: np.ndarray) -> np.ndarray:
         """The prior covariance `(n, m)` of the centred Shapley values with each coalition's value."""
-        n, sizes = coalitions.shape[1], coalitions.sum(axis=1).astype(int)
-        return (
-            self.kernel.shapley(coalitions) + NUGGET * self.level * (coalitions.T - sizes / n) * _own_weights(n)[sizes]
-        )
+        return self.kernel.shapley(coalitions) + ROUGH_VARIANCE * self.level * self._rough.shapley(coalitions)
 
     def shapley_variance(self) -> float:
         """The summed prior variance of the centred Shapley values."""
-        return self.kernel.shapley_variance() + NUGGET * self.level * _own_weights(len(self.kernel.rates)).sum()
+        return self.kernel.shapley_variance() + ROUGH_VARIANCE * self.level * self._rough.shapley_variance()
 
 
 def _trend(coalitions: np.ndarray) -> np.ndarray:
     return legendre.legvander(2 * coalitions.mean(axis=1) - 1, TREND_DEGREE)
-
-
-def _own_weights(n: int) -> np.ndarray:
-    """By size, the weight of one coalition's value on its centred indicators (Eq. 1)."""
-    return np.array([0, *(n / (size * (n - size) * comb(n, size)) for size in range(1, n)), 0])
 
 
 def kernel_from(settings: np.ndarray) -> Kernel:

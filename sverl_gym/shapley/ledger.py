@@ -20,7 +20,7 @@ REQUEST_NUMBERS = 2**19
 BLIND_ROWS = 256
 """The rows of a request made before the number of outputs is known."""
 
-CAUTION, SOFT_STRETCH = 16, 4
+CAUTION, SLACK = 16, 4
 
 
 class Ledger:
@@ -65,10 +65,9 @@ class Ledger:
         return next(self._seeds)
 
     def require(self, rows: int, purpose: str) -> None:
-        """Refuse a budget that is unlikely to pay for `rows` more rows. A soft budget stretches to cover a few."""
-        game = self.game
-        cost = min(2 * game.typical_cost, game.max_cost) if self.hard_budget else game.typical_cost / SOFT_STRETCH
-        if rows > self.left / cost + 1e-9:
+        """Refuse a budget that cannot pay for `rows` more rows. A soft budget or a guessed cost gets some slack."""
+        strict = self.hard_budget and self.game.typical_cost >= self.game.max_cost
+        if rows > self.left / self.game.typical_cost * (1 if strict else SLACK) + 1e-9:
             raise self.too_small(purpose, self.spent + rows * self.cautious_cost)
 
     def too_small(self, purpose: str, enough: float) -> InputError:
@@ -98,7 +97,7 @@ class Ledger:
     def _record(self, request: Request, outcome: Outcome) -> Outcome:
         self.spent += float(np.sum(outcome.costs))
         self.evaluations += len(request.streams)
-        if outcome.values is None and self.game.typical_cost < self.game.max_cost and self.game.noisy:
+        if outcome.values is None and self.game.noisy and self.hard_budget:
             return outcome
         values = read_values(outcome.values, request.coalitions, self.n_outputs)
         self.n_outputs = values.shape[1]

@@ -126,7 +126,7 @@ class Regression:
     def __init__(self, n: int, n_replicates: int, affordable_rows: int, with_kernel: bool) -> None:
         self.n, self.name, self._with_kernel = n, "kernel" if with_kernel else "regression", with_kernel
         self.groups = count_groups(n_replicates, (affordable_rows // 2 - 1.5 * n) // 3)
-        self.fewest, self.pilot = 3 * self.groups + int(1.5 * n), max(16 * self.groups, 4 * n)
+        self.fewest, self.pilot = 2 * self.groups + int(1.5 * n), max(16 * self.groups, 4 * n)
         self.relative_cost, self._strata = 1.0, Strata(n)
         self._kept: list[_Pairs] = []
         self._pairs, self._cost, self._all_kept = 0, 0.0, True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from math import ceil, inf
+from math import ceil, inf, isclose
 
 import numpy as np
 
@@ -119,7 +119,7 @@ class _Run:
         """How many units the next round may have; zero if it is not worth playing."""
         game, left = self.ledger.game, self.ledger.left
         certain = int(left / (game.max_cost * self.design.unit_rows) + 1e-9)
-        if game.typical_cost >= game.max_cost:
+        if isclose(self.cost, self.units * self.design.unit_rows * game.max_cost):
             return max(certain - certain % self.design.stride, 0)
         units = left / self.unit_cost
         if self.ledger.hard_budget and units > 0:
@@ -144,7 +144,12 @@ class _Run:
         design, ledger = self.design, self.ledger
         counts = np.bincount(np.arange(self.units, self.units + units) % design.groups)
         batches = {int(group): design.draw(int(counts[group]), ledger.rng) for group in np.flatnonzero(counts)}
-        outcomes = ledger.play([(group % ledger.game.n_replicates, batch) for group, batch in batches.items()], share)
+        jobs = [(group % ledger.game.n_replicates, batch) for group, batch in batches.items()]
+        if not self.units and ledger.hard_budget and units * design.unit_rows > ledger.affordable_rows:
+            # The pilot may only just fit, so each request in turn gets all that is left.
+            outcomes = [ledger.play([job])[0] for job in jobs]
+        else:
+            outcomes = ledger.play(jobs, share)
         tables = [outcome.values for outcome in outcomes if outcome.values is not None]
         if len(tables) < len(outcomes):
             self._cost_spread = 2 * self._cost_spread + 0.25

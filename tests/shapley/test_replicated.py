@@ -2,6 +2,7 @@
 
 import re
 import tracemalloc
+from functools import cache
 
 import numpy as np
 import pytest
@@ -31,6 +32,7 @@ CASES = {
         lambda seed: Rollouts(14, seed=seed),
         {"budget": 2e4, "hard_budget": False, "estimator": "regression"},
     ),
+    "too small for all replicates": (lambda seed: Rollouts(4, seed=seed), {"budget": 15_000}),
     "six replicates": (lambda seed: Rollouts(6, 6, seed), {"budget": 2e5, "estimator": "regression"}),
     "one replicate, stopping": (
         lambda seed: Rollouts(6, 1, seed, fit_error=0),
@@ -44,13 +46,23 @@ CASES = {
 }
 
 
+@cache
+def errors_of(case):
+    return errors_over_seeds(CASES[case][0], 80, **CASES[case][1])
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_estimates_are_unbiased_and_intervals_cover(case):
-    new_game, options = CASES[case]
-    errors, stderr = errors_over_seeds(new_game, 80, **options)
+    errors, stderr = errors_of(case)
     assert 0.9 <= np.mean(np.abs(errors[:, :-2]) <= 1.96 * stderr[:, :-2]) <= 0.98
-    assert np.mean(np.abs(errors[:, -2:]) <= 1.96 * stderr[:, -2:] + 1e-12) >= 0.9
     assert (np.abs(errors.mean(axis=0)) <= 4 * errors.std(axis=0) / np.sqrt(80) + 1e-12).all()
+
+
+def test_the_intervals_of_the_ends_cover():
+    """The two ends share their streams, so one case has too few independent trials to judge by."""
+    errors, stderr = np.hstack([np.array(errors_of(case))[:, :, -2:].reshape(2, -1) for case in CASES])
+    uncertain = np.abs(errors) > 1e-12
+    assert 0.9 <= np.mean(np.abs(errors[uncertain]) <= 1.96 * stderr[uncertain]) <= 0.98
 
 
 @pytest.mark.parametrize("estimator", ["permutation", "template", "regression"])
@@ -121,6 +133,12 @@ def test_a_pilot_that_outruns_the_budget_is_refused():
     with pytest.raises(InputError, match=r"rollouts to end.*budget=\d{5}"):
         run(game, budget=3000)
     assert 0 < game.spent <= 3000
+
+
+def test_a_tight_budget_is_tried_before_it_is_refused():
+    game = Rollouts(4)
+    game.typical_cost, game.max_cost = 400.0, 500.0
+    assert run(game, budget=4000).cost == game.spent <= 4000
 
 
 def test_rows_go_where_the_variance_is():
