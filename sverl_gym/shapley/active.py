@@ -94,16 +94,14 @@ class Active:
         # Leaving points out one at a time overstates the error, by a factor that the process knows.
         unexplained = max(process.shapley_variance() - np.vdot(solver, covariance), 0)
         factor = unexplained / np.sum(solver**2 / precision)
-        # The settings were fitted to the same points, and may have written off a weak feature: allow for the
-        # first with a margin (set by measured coverage), and for the second by spreading part of each point's influence over all features.
+        # The settings were fitted to the same points, and may have written off a weak feature. A margin, set by
+        # measured coverage, allows for the first. For the second, part of each influence goes to random features.
         factor *= 1.05 + (OVERFIT_POINTS + 2 * self.n) / m
         spread = np.hstack([np.sqrt(1 - EVEN_SHARE) * solver, np.sqrt(EVEN_SHARE) * self._rng.permuted(solver, axis=0)])
         residuals = np.sqrt(factor) * process.weights / precision[:, None]
         sizes = self._coalitions.sum(axis=1)
         point = with_ends(solver @ process.targets, self._values[[sizes.argmin(), sizes.argmax()]])
-        return Summary.from_rows(
-            point, spread, np.vstack([residuals, self._rng.choice([-1, 1], (m, 1)) * residuals]), m
-        )
+        return Summary.from_rows(point, spread, np.vstack([residuals, residuals]), m)
 
 
 def _corrected(posterior: Summary, residual: Summary) -> Summary:

@@ -13,7 +13,7 @@ from sverl_gym.shapley.templates import fewest_pairs, make_template
 ESTIMATORS = ("auto", "enumerate", "permutation", "template", "regression", "kernel")
 MOST_CHEAP_COST = 32
 MOST_KERNEL_PLAYERS, MOST_KERNEL_ROWS = 128, 2**16
-MOST_STORED_ROWS, MOST_STORED_NUMBERS, UNKNOWN_OUTPUTS = 2**18, 2**22, 256
+MOST_STORED_ROWS, MOST_STORED_NUMBERS, UNKNOWN_OUTPUTS = 2**18, 2**23, 256
 MOST_CYCLED_STREAMS, MOST_TEMPLATE_PAIRS = 1024, 512
 
 
@@ -38,7 +38,7 @@ def make_design(ledger: Ledger, estimator: str, may_stop_early: bool) -> Design:
         return Blocks(Permutations(n), game.n_replicates, rows)
     if estimator == "template":
         return _template_design(ledger, may_stop_early)
-    storable = min(MOST_STORED_ROWS, MOST_STORED_NUMBERS // (ledger.n_outputs or UNKNOWN_OUTPUTS))
+    storable = min(MOST_STORED_ROWS, MOST_STORED_NUMBERS // max(n, ledger.n_outputs or UNKNOWN_OUTPUTS))
     if not game.noisy and game.n_replicates == 1 and rows <= storable:
         return Active(n, rows, ledger.rng) if estimator == "kernel" else DistinctRegression(n)
     return Regression(n, game.n_replicates, rows, with_kernel=estimator == "kernel")

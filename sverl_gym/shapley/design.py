@@ -51,6 +51,8 @@ class Summary:
     def from_rows(cls, point: np.ndarray, solver: np.ndarray, residuals: np.ndarray, freedom: int) -> Summary:
         """Shapley values with exact ends, which row j moved by `solver[:, j]` times `residuals[j]`, independently."""
         buckets = min(len(residuals), BUCKETS)
+        # Arbitrary signs keep rows that lean the same way from adding up within a bucket.
+        residuals = residuals * np.random.default_rng(0).choice([-1, 1], (len(residuals), 1))
         deviations = np.zeros((buckets, *point.shape))
         for bucket in range(buckets):
             deviations[bucket, :-2] = solver[:, bucket::buckets] @ residuals[bucket::buckets]

@@ -85,6 +85,16 @@ def test_intervals_cover_the_truth(estimator, noise):
     assert 0.9 <= np.mean(covered) <= 0.98
 
 
+def test_errors_stay_honest_on_a_large_sample():
+    weights = np.linspace(0.1, 1, 16)
+
+    def game(coalitions):
+        return np.tanh((coalitions - 0.5) @ weights)
+
+    found = estimate_function(game, 16, budget=30_000, estimator="regression", seed=0)
+    assert 0.5 < np.linalg.norm(found.values - truth(game, 16)[:16]) / np.linalg.norm(found.stderr) < 1.5
+
+
 def test_each_estimator_beats_the_one_before():
     errors = [
         [squared_error(network(12, seed=game), 12, 1, budget=400, estimator=name) for game in range(8)]
