@@ -28,6 +28,8 @@ from sverl_gym.shapley import Game, estimate_function
 from sverl_gym.tabular import Solver, find_model
 
 OURS = ("permutation", "regression", "auto")
+SLOW_BUDGET = 4096
+"""From here on, each state has one seed instead of two."""
 DOMAINS = {
     "Tic-Tac-Toe (9)": ("sverl/TicTacToe-v0", {}, OptimalAgent, (80, 160, 320)),
     "Minesweeper (16)": ("sverl/Minesweeper-v0", {}, OptimalAgent, (320, 1024, 4096)),
@@ -86,9 +88,10 @@ def run(settings: Settings) -> None:
         names = list(rivals.settings) if rivals else []
         for domain, (env_id, options, agent, budgets) in DOMAINS.items():
             budgets = budgets[:2] if settings.quick else budgets
-            cases = _cases(env_id, options, agent, *((2, 1) if settings.quick else (5, 2)))
+            every_case = _cases(env_id, options, agent, *((2, 1) if settings.quick else (5, 2)))
             errors = []
             for budget in budgets:
+                cases = every_case if budget < SLOW_BUDGET else every_case[::2]
                 ours = [_ours(estimator, cases, budget) for estimator in OURS]
                 theirs = [_theirs(rivals, name, cases, budget) for name in names if rivals]
                 errors.append([*theirs, *(error for error, _, _ in ours)])

@@ -11,8 +11,9 @@ from sverl_gym.shapley.distinct import DistinctRegression, draw_unseen
 from sverl_gym.shapley.kernel import Process, fit_settings, kernel_from
 from sverl_gym.shapley.strata import fill_evenly
 
-MOST_POINTS, MOST_FITTED, MOST_PICKS = 2048, 400, 512
+MOST_POINTS, MOST_FITTED, MOST_PICKS = 4096, 400, 512
 RANDOM_SHARE, PICK_ROUNDS, CANDIDATES_PER_PICK = 0.4, 2, 4
+MOST_CANDIDATES = 1280
 EVEN_SHARE, OVERFIT_POINTS = 0.3, 80
 
 
@@ -29,8 +30,10 @@ class Active:
     def __init__(self, n: int, affordable_rows: int, rng: np.random.Generator) -> None:
         self.n, self._rng, self._regression = n, rng, DistinctRegression(n)
         self.fewest = self._regression.fewest
+        # The process takes cubic time, and a large budget suggests a game that is cheap beside it.
+        most = MOST_POINTS if affordable_rows <= 2 * MOST_POINTS else MOST_POINTS // 2
         # The regression of residuals needs a few pairs for each feature, or it is better left out.
-        self._points = affordable_rows if affordable_rows < MOST_POINTS + 4 * self.fewest else MOST_POINTS
+        self._points = affordable_rows if affordable_rows < most + 4 * self.fewest else most
         self.pilot = max(int(RANDOM_SHARE * self._points / 2), self.fewest)
         self._coalitions, self._values = np.empty((0, n), bool), np.empty(0)
         self._settings: np.ndarray | None = None
@@ -48,9 +51,8 @@ class Active:
         if self._stage != "pick":
             return self._regression.draw(units, rng)
         candidates = _candidates(self._fitted(), self._coalitions, 2 * units, rng)
-        return Batch(
-            candidates[_most_telling(self._fitted(), candidates.astype(float), 2 * units)], np.zeros(2 * units, int)
-        )
+        chosen = _most_telling(self._fitted(), candidates.astype(float), 2 * units)
+        return Batch(candidates[chosen], np.zeros(len(chosen), int))
 
     def absorb(self, group: int, batch: Batch, values: np.ndarray, costs: np.ndarray) -> None:
         if self._stage == "residuals":
@@ -118,7 +120,7 @@ def _candidates(process: Process, played: np.ndarray, picks: int, rng: np.random
     room = np.array([comb(n, size) for size in sizes], float) - np.bincount(played.sum(axis=1))[1:n]
     amplitude = np.exp(process.kernel.log_amplitude(np.outer(sizes / n, np.ones(n))))
     shares = (amplitude / amplitude.max() + 0.1) / np.sqrt(sizes * (n - sizes))
-    counts = np.concatenate([[0], fill_evenly(CANDIDATES_PER_PICK * picks, shares, room)])
+    counts = np.concatenate([[0], fill_evenly(min(CANDIDATES_PER_PICK * picks, MOST_CANDIDATES), shares, room)])
     fresh = draw_unseen(n, counts, seen, rng, paired=False)
     complements = ~rng.permutation(played)
     unseen = np.array([coalition.tobytes() not in seen for coalition in complements])
@@ -127,10 +129,15 @@ def _candidates(process: Process, played: np.ndarray, picks: int, rng: np.random
 
 def _most_telling(process: Process, candidates: np.ndarray, picks: int) -> np.ndarray:
     """Pick, one at a time, the candidate that removes most variance from the Shapley values, given those before."""
-    across = process.covariance(candidates, process.coalitions)
-    explained = across @ process.precision
-    covariance = process.own_covariance(candidates) - explained @ across.T
-    reach = process.shapley_covariance(candidates) - process.shapley_covariance(process.coalitions) @ explained.T
+    from scipy.linalg import solve_triangular
+
+    known = process.coalitions
+    explained, credited = (
+        solve_triangular(process.factor, across.T, lower=True, check_finite=False)
+        for across in (process.covariance(candidates, known), process.shapley_covariance(known))
+    )
+    covariance = process.own_covariance(candidates) - explained.T @ explained
+    reach = process.shapley_covariance(candidates) - credited.T @ explained
     variance, factor, chosen = covariance.diagonal().copy(), np.empty((picks, len(candidates))), np.empty(picks, int)
     for step in range(picks):
         gains = np.einsum("nc,nc->c", reach, reach) / variance

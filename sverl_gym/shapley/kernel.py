@@ -92,19 +92,24 @@ class Process:
     """
 
     def __init__(self, kernel: Kernel, coalitions: np.ndarray, values: np.ndarray) -> None:
-        from scipy.linalg import lapack
+        from scipy.linalg import cho_solve, cholesky
 
         self.kernel, self.coalitions = kernel, coalitions
         self.level = float(np.exp(2 * kernel.log_amplitude(coalitions)).mean())
         self._rough = Kernel(np.full_like(kernel.rates, ROUGH_RATE / len(kernel.rates)))
         self._trend_fit = np.linalg.lstsq(_trend(coalitions), values, rcond=None)[0]
         self.targets = values - _trend(coalitions) @ self._trend_fit
-        factor, _ = lapack.dpotrf(self.own_covariance(coalitions).T, lower=True, overwrite_a=True)
-        self.log_determinant = 2 * np.log(factor.diagonal()).sum()
-        lower, _ = lapack.dpotri(factor, lower=True, overwrite_c=True)
-        self.precision = lower + lower.T
-        self.precision[np.diag_indices_from(lower)] /= 2
-        self.weights = self.precision @ self.targets
+        self.factor = cholesky(self.own_covariance(coalitions).T, lower=True, overwrite_a=True, check_finite=False)
+        self.weights = cho_solve((self.factor, True), self.targets, check_finite=False)
+
+    @cached_property
+    def precision(self) -> np.ndarray:
+        from scipy.linalg.lapack import dpotri
+
+        lower, _ = dpotri(self.factor, lower=True)
+        precision = lower + lower.T
+        precision[np.diag_indices_from(lower)] /= 2
+        return precision
 
     def covariance(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         covariance = self.kernel(first, second)
@@ -168,5 +173,5 @@ def _misfit(settings: np.ndarray, coalitions: np.ndarray, values: np.ndarray) ->
     by_importance = by_rate * kernel.rates * 2 * IMPORTANCE_SPREAD / (1 + IMPORTANCE_SPREAD * settings[3:])
     shared = [by_rate @ kernel.rates, 4 * by_amplitude @ position, -8 * by_amplitude @ position**2]
     prior = np.concatenate([[0], settings[1:]])
-    misfit = (m * np.log(variance) + process.log_determinant + prior @ prior) / 2
+    misfit = (m * np.log(variance) + prior @ prior) / 2 + np.log(process.factor.diagonal()).sum()
     return misfit, prior - np.concatenate([shared, by_importance])

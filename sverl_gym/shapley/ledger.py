@@ -20,7 +20,10 @@ REQUEST_NUMBERS = 2**19
 BLIND_ROWS = 256
 """The rows of a request made before the number of outputs is known."""
 
-CAUTION, SLACK = 16, 4
+CAUTION = 16
+"""Under a hard budget, the first round allows for rows that cost this many times the guess."""
+
+SLACK = 4
 
 
 class Ledger:
@@ -83,16 +86,15 @@ class Ledger:
         per_row = min(self.left * share / rows, self.game.max_cost) if self.hard_budget else inf
         if isclose(per_row, self.game.max_cost):
             per_row = self.game.max_cost  # Rounding must not starve a request that the budget covers in full.
-        requests = [
-            Request(
-                replicate, batch.coalitions, batch.streams, batch.seed or self.new_seed(), per_row * len(batch.streams)
-            )
-            for replicate, batch in jobs
-        ]
+        requests = [self._request(replicate, batch, per_row) for replicate, batch in jobs]
         outcomes = [self._record(*pair) for pair in zip(requests, self.game.play(requests), strict=True)]
         if self.on_round:
             self.on_round(self.spent, max(self.planned, self.spent))
         return outcomes
+
+    def _request(self, replicate: int, batch: Batch, per_row: float) -> Request:
+        seed = self.new_seed() if batch.seed is None else batch.seed
+        return Request(replicate, batch.coalitions, batch.streams, seed, per_row * len(batch.streams))
 
     def _record(self, request: Request, outcome: Outcome) -> Outcome:
         self.spent += float(np.sum(outcome.costs))

@@ -105,7 +105,7 @@ def test_each_estimator_beats_the_one_before():
 
 
 def test_the_kernel_keeps_improving_past_its_last_point(monkeypatch):
-    monkeypatch.setattr(active, "MOST_POINTS", 128)
+    monkeypatch.setattr(active, "MOST_POINTS", 256)
     game = network(15)
     small, large = (squared_error(game, 15, budget=budget, estimator="kernel") for budget in (200, 6400))
     assert large < small / 16
