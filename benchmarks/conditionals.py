@@ -32,8 +32,6 @@ class Problem:
     policy_values: Callable[[Any], np.ndarray]
     global_values: np.ndarray | None
     rivals: tuple[str, ...]
-    cheap_returns: bool = False
-    """Whether global values are quick enough to ask of every rival."""
 
 
 def run(settings: Settings) -> None:
@@ -58,7 +56,7 @@ def known_values(settings: Settings) -> None:
             values = explainer.explain_many(states, kind="policy").values
             seconds = time.process_time() - began
             typical = float(np.median([_relative(*pair) for pair in zip(values, truths, strict=True)]))
-            asked = problem.global_values is not None and (conditional == "auto" or problem.cheap_returns)
+            asked = problem.global_values is not None and conditional == "auto"
             overall = _relative(explainer.explain().values, problem.global_values) if asked else ""
             label = f"auto ({explainer.fitted.name})" if conditional == "auto" else conditional
             rows.append([problem.name, label, _relative(values, truths), typical, overall, seconds])
@@ -102,7 +100,7 @@ def pure_noise(settings: Settings) -> None:
         env = WithNoise(gym.make(entry.name.split("-", 1)[1]))
         explainer = sv.Explainer(IgnoringNoise(entry.agent), env, seed=1, **QUIET)
         for kind, state in (("policy", env.reset(seed=0)[0]), ("performance", None)):
-            result = explainer.explain(state, kind=kind, budget=200_000 if settings.quick else None)
+            result = explainer.explain(state, kind=kind, budget=200_000 if settings.quick else 1_000_000)
             values, stderr = (np.reshape(array, (len(array), -1)) for array in (result.values, result.stderr))
             share = np.abs(values[-1]).sum() / np.abs(values).sum()
             # An output that no draw changed has a value and an error of zero, up to rounding.
@@ -135,7 +133,7 @@ class IgnoringNoise:
 
 
 def _problems(quick: bool) -> Iterator[Problem]:
-    """The networks take a minute a problem, so they get one problem of each family."""
+    """The networks take a minute a problem, so they get one continuous problem and one tabular."""
     networks = () if quick else NETWORKS
     yield Problem(
         "warped linear control, 8 features",
@@ -152,8 +150,7 @@ def _problems(quick: bool) -> Iterator[Problem]:
             gym.make("sverl/Shapes-v0", shape=shape),
             lambda state, shape=shape: shapes.policy_values(shape, state[None])[0],
             shapes.global_values(shape),
-            ("neighbours", "marginal", *(networks if shape == "ring" else ())),
-            cheap_returns=not quick,
+            ("neighbours", "marginal"),
         )
     for name in () if quick else ("Taxi-v4", "sverl/TicTacToe-v0"):
         agent, env = OptimalAgent(name, gamma=0.99), gym.make(name)
