@@ -99,8 +99,9 @@ def pure_noise(settings: Settings) -> None:
     for entry in shared_agents(settings, *names):
         env = WithNoise(gym.make(entry.name.split("-", 1)[1]))
         explainer = sv.Explainer(IgnoringNoise(entry.agent), env, seed=1, **QUIET)
-        for kind, state in (("policy", env.reset(seed=0)[0]), ("performance", None)):
-            result = explainer.explain(state, kind=kind, budget=200_000 if settings.quick else 1_000_000)
+        questions = [("policy", env.reset(seed=0)[0]), ("performance", None)]
+        for kind, state in questions[: 1 if settings.quick else 2]:
+            result = explainer.explain(state, kind=kind, budget=1_000_000)
             values, stderr = (np.reshape(array, (len(array), -1)) for array in (result.values, result.stderr))
             share = np.abs(values[-1]).sum() / np.abs(values).sum()
             # An output that no draw changed has a value and an error of zero, up to rounding.
