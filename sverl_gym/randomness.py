@@ -61,17 +61,17 @@ class SharedGenerator(np.random.Generator):
         return draw((self._count, *shape[1:]), dtype).take(self.streams, axis=0)
 
 
-def global_state(python: Any = random, numpy: Any = _NUMPY_GLOBAL) -> tuple[Any, Any]:
-    """The state of Python's and NumPy's global generators, or of stand-ins, in a form that compares with `==`."""
-    name, keys, *rest = numpy.get_state()
-    return python.getstate(), (name, keys.tobytes(), *rest)
+def global_state() -> tuple[Any, Any]:
+    """The state of Python's and NumPy's global generators, in a form that compares with `==`."""
+    name, keys, *rest = _NUMPY_GLOBAL.get_state()
+    return random.getstate(), (name, np.asarray(keys).tobytes(), *rest)
 
 
-def set_global_state(state: tuple[Any, Any], python: Any = random, numpy: Any = _NUMPY_GLOBAL) -> None:
+def set_global_state(state: tuple[Any, Any]) -> None:
     """Undo `global_state`."""
     name, keys, *rest = state[1]
-    python.setstate(state[0])
-    numpy.set_state((name, np.frombuffer(keys, np.uint32).tolist(), *rest))
+    random.setstate(state[0])
+    _NUMPY_GLOBAL.set_state((name, np.frombuffer(keys, np.uint32).tolist(), *rest))
 
 
 @contextmanager

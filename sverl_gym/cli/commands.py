@@ -39,7 +39,7 @@ def explain(arguments: Namespace) -> None:
     if arguments.episode:
         outputs.show(explainer.explain_episode(seed=arguments.seed, **question), paths)
     elif arguments.select is not None:
-        outputs.show(explainer.select_features(keep=arguments.select, **question), paths)
+        outputs.show(explainer.select_features(keep=arguments.select), paths)
     else:
         try:
             outputs.show(explainer.explain(state, **question), paths)
@@ -87,8 +87,8 @@ def _given(arguments: Namespace, names: str) -> dict[str, Any]:
 def _refuse_unused(arguments: Namespace, question: dict[str, Any]) -> None:
     if arguments.step is not None and arguments.seed is None:
         raise InputError("--step needs --seed, which says what episode the step belongs to.")
-    if arguments.select is not None and (unused := question.keys() - {"budget"}):
-        raise InputError(f"--{min(unused)} has no meaning with --select. Leave one of them out.")
+    if arguments.select is not None and question:
+        raise InputError(f"--{min(question)} has no meaning with --select. Leave one of them out.")
 
 
 def _agent_and_env(arguments: Namespace) -> tuple[Any, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -27,13 +28,19 @@ class Answer:
     env_steps: float = 0
     settings: dict[str, Any] = field(default_factory=dict)
     diagnostics: dict[str, Any] = field(default_factory=dict)
-    notes: tuple[str, ...] = ()
 
 
-def to_explanations(
-    problem: Problem, question: Question, answers: Sequence[Answer], states: list[State] | None, locator: Locator
-) -> list[Explanation]:
-    """One explanation for each state."""
+def to_explanation(
+    locator: Locator,
+    question: Question,
+    answers: Sequence[Answer],
+    states: list[State] | None,
+    many: bool,
+    why_sampled: str | None,
+    began: float,
+) -> Explanation:
+    """The answers as one result. `began` is when the work started, by `time.perf_counter`."""
+    problem = locator.problem
     features, actions = problem.features, problem.policy.actions
     scalar = question.kind in ("performance", "value") or (question.kind == "q" and not actions.discrete)
     taken = _actions_taken(problem, locator.view(states)) if states and actions.discrete and not scalar else None
@@ -43,37 +50,40 @@ def to_explanations(
         "scope": question.scope if question.kind == "performance" else None,
         "feature_names": features.names,
         "output_names": actions.output_names,
-        "cells": features.cells,
     }
-    explanations: list[Explanation] = []
-    for answer in answers:
-        settings, diagnostics = _settings(problem, question, answer, states is None), _diagnostics(answer)
-        for place in range(answer.n_states):
-            index = len(explanations)
-            estimate, effects = _one_state(answer, place)
-            explanations.append(
-                Explanation.from_estimate(
-                    estimate,
-                    scalar=scalar,
-                    method=answer.method,
-                    action=None if taken is None else taken[index],
-                    feature_values=None if readings is None else readings[index],
-                    picture=features.picture(states[index].row) if states else None,
-                    effects=effects,
-                    settings=settings,
-                    diagnostics=diagnostics,
-                    notes=answer.notes,
-                    **shared,
-                )
-            )
-    return explanations
+    whole = {
+        "cells": features.cells,
+        "settings": _settings(problem, question, answers[0], states is None),
+        "diagnostics": _diagnostics(answers) | ({"method_reason": why_sampled} if why_sampled else {}),
+        "notes": tuple(locator.notes),
+    }
+
+    def explain(index: int, answer: Answer, place: int, **fields: Any) -> Explanation:
+        estimate, effects = _one_state(answer, place)
+        return Explanation.from_estimate(
+            estimate,
+            scalar=scalar,
+            method=answer.method,
+            action=None if taken is None else taken[index],
+            feature_values=None if readings is None else readings[index],
+            picture=features.picture(states[index].row) if states else None,
+            effects=effects,
+            **shared,
+            **fields,
+        )
+
+    if not many:
+        return explain(0, answers[0], 0, cost=_cost(answers, began), **whole)
+    places = [(answer, place) for answer in answers for place in range(answer.n_states)]
+    each = [explain(index, *place) for index, place in enumerate(places)]
+    return Explanation.stack(each, cost=_cost(answers, began), **whole)
 
 
-def total_cost(answers: Sequence[Answer], seconds: float) -> dict[str, Any]:
+def _cost(answers: Sequence[Answer], began: float) -> dict[str, Any]:
     return {
         "env_steps": round(sum(answer.env_steps for answer in answers)),
         "evaluations": int(sum(answer.estimate.evaluations * answer.n_states for answer in answers)),
-        "seconds": seconds,
+        "seconds": time.perf_counter() - began,
     }
 
 
@@ -117,9 +127,14 @@ def _settings(problem: Problem, question: Question, answer: Answer, averaged: bo
     return settings | answer.settings
 
 
-def _diagnostics(answer: Answer) -> dict[str, Any]:
-    estimate, found = answer.estimate, {"converged": answer.estimate.converged}
-    total = np.square(estimate.stderr).sum()
+def _diagnostics(answers: Sequence[Answer]) -> dict[str, Any]:
+    """The first answer's, with the shares and the errors taken over all of them."""
+    found = answers[0].diagnostics | {"converged": all(answer.estimate.converged for answer in answers)}
+    for name in ("outside_share", "unmatched_share"):
+        if shares := [(a.diagnostics[name], a.n_states) for a in answers if name in a.diagnostics]:
+            found[name] = sum(share * count for share, count in shares) / sum(count for _, count in shares)
+    total = sum(np.square(answer.estimate.deviations[:, :-2]).sum() for answer in answers)
     if total > 0:
-        found["main_error"] = "sampling" if np.square(estimate.sampling_stderr).sum() >= total / 2 else "fitting"
-    return found | answer.diagnostics
+        sampling = sum(np.square(answer.estimate.sampling_stderr).sum() for answer in answers)
+        found["main_error"] = "sampling" if sampling >= total / 2 else "fitting"
+    return found

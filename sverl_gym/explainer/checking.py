@@ -48,7 +48,7 @@ def _time_a_restore(problem: Problem) -> tuple[str, float, float]:
     """The method, and the microseconds to restore a mid-episode state and to take a step from it."""
     simulator, pilot = problem.simulator, problem.occupancy.pilot
     middle, end = pilot.lengths[0] // 2, pilot.lengths[0]
-    (start,) = revisit(problem.world.value, pilot, np.array([middle]))[0] or ()
+    (start,) = revisit(problem.world.value, pilot, np.array([middle]))[0]
     began = time.perf_counter()
     env = simulator.open(start, 0)
     opened, steps = time.perf_counter(), 0
@@ -62,8 +62,8 @@ def _notes(problem: Problem) -> tuple[str, ...]:
     simulator, notes = problem.simulator, []
     if not simulator.placement and not problem.layout.columns.discrete.all():
         notes.append("An observation does not determine the state here. To explain past states, use sv.Recorder(env).")
-    if simulator.clocks.shown:
-        notes.append("Time is part of the observation, so the clock runs on from the explained state.")
-    if simulator.clocks.limit is None:
+    if simulator.clocks.limit:
+        notes.append(simulator.clocks.rule)
+    else:
         notes.append("The env has no time limit. If a masked agent can loop for ever, pass horizon or gamma.")
     return tuple(notes)

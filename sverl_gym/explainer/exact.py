@@ -105,13 +105,13 @@ class ExactMode:
 
     def _solver(self, gamma: float, horizon: int | None) -> Solver:
         problem, model = self.problem, self.model
-        limit = problem.simulator.clocks.limit
+        clocks = problem.simulator.clocks
         return Solver(
             model,
             problem.policy,
             problem.features,
             gamma=gamma,
-            horizon=min(filter(None, [horizon, limit]), default=None),
-            time_limit=limit,
+            horizon=clocks.longest(horizon),
+            time_limit=clocks.limit,
             critic_scale=problem.critic_scale,
         )

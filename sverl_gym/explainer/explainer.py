@@ -7,18 +7,17 @@ import inspect
 import os
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import gymnasium as gym
 
 from sverl_gym.conditionals import Conditional, Fitted
 from sverl_gym.errors import InputError, ModelError, TooLargeError
-from sverl_gym.explainer import episodes, saving, selection
-from sverl_gym.explainer.answers import to_explanations, total_cost
+from sverl_gym.explainer import saving, selection, timelines
+from sverl_gym.explainer.answers import to_explanation
 from sverl_gym.explainer.exact import ExactMode
 from sverl_gym.explainer.locating import Locator, State
-from sverl_gym.explainer.options import DEFAULT_TOLERANCE, Options, Question, refuse_unknown
+from sverl_gym.explainer.options import DEFAULT_TOLERANCE, Options, Question, read_count, refuse_unknown
 from sverl_gym.explainer.problem import Problem
 from sverl_gym.explainer.sampled import SampledMode
 from sverl_gym.features import read_states
@@ -92,7 +91,7 @@ class Explainer:
 
     def __repr__(self) -> str:
         problem = self._problem
-        return f"Explainer({problem.policy.name} on {problem.name}, {len(problem.features)} features, seed={self.seed})"
+        return f"Explainer({problem.agent_name} on {problem.name}, {len(problem.features)} features, seed={self.seed})"
 
     @property
     def feature_names(self) -> tuple[str, ...]:
@@ -114,7 +113,7 @@ class Explainer:
             scope: where features are hidden: "local" (at this state), "global" (everywhere), or for the first k
                 steps. The default is local with a state and global without.
             start: without a state, whether to average over the "occupancy" or the "initial" states.
-            estimator: "auto", "enumerate", "permutation", "regression" or "kernel".
+            estimator: "auto", "enumerate", "permutation", "template", "regression" or "kernel".
             budget: the most env steps in rollouts, or for the other kinds the most evaluations.
             tolerance: stop at this standard error, as a share of the largest value. 0 spends the whole budget.
             effects: also measure the loss from hiding each feature alone, the gain from seeing it alone, and
@@ -144,27 +143,28 @@ class Explainer:
         """Explain every step of an episode: a Recorder's latest, or the one that the agent plays from `seed`.
 
         It also tries other actions along the episode, to find the `key_steps` at which the choice mattered most;
-        0 leaves that out. The other options are those of `explain`, with `kind="policy"` as the default.
+        0 leaves that out, and `budget` does not cover it. The other options are those of `explain`, with `kind="policy"` as the default.
         """
         question, locator = _question(True, {"kind": "policy", **options}, "explain_episode"), Locator(self._problem)
-        tape = episodes.choose_tape(self._problem, recorder, seed, key_steps)
+        began = time.perf_counter()
+        tape = timelines.choose_tape(self._problem, recorder, seed, key_steps)
         states = [locator.read(snapshot) for snapshot in tape.decisions()]
         explanation = self._explain(states, question, locator, many=True)
 
-        def exact_stakes() -> episodes.Stakes:
-            return episodes.solved_stakes(self._exact, states)
+        def exact_stakes() -> timelines.Stakes:
+            return timelines.solved_stakes(self._exact, states)
 
-        def sampled_stakes() -> episodes.Stakes:
-            return episodes.tried_stakes(self._sampled, states, locator)
+        def sampled_stakes() -> timelines.Stakes:
+            return timelines.tried_stakes(self._sampled, states, locator, key_steps)
 
         stakes = self._exact_or(exact_stakes, sampled_stakes)[0] if key_steps else None
         fits = self._sampled.fits if explanation.method == "sampled" else None
-        return episodes.assemble(self._problem, fits, locator, tape, states, explanation, stakes, key_steps)
+        return timelines.assemble(self._problem, fits, locator, tape, states, explanation, stakes, key_steps, began)
 
     @_public
     def record(self, seed: int) -> list[Snapshot]:
         """The states of the episode that the agent plays after `reset(seed=seed)`."""
-        return episodes.play(self._problem, resolve_seed(seed)).decisions()
+        return timelines.play(self._problem, resolve_seed(seed)).decisions()
 
     @_public
     def masked_env(self, hidden: Hidden) -> gym.Env:
@@ -181,19 +181,18 @@ class Explainer:
         """The mean return of whole episodes, undiscounted, with the `hidden` features filled in at every step."""
         question = Question.read(False, budget=budget, tolerance=tolerance)
         coalition = self._problem.features.coalition(hidden)
-        return self._judged(lambda judge: selection.evaluate(judge, coalition), question)
+        return self._judged(lambda judge: selection.evaluate(judge, coalition, question))
 
     @_public
-    def select_features(self, keep: float = 0.95, *, budget: int | None = None) -> Selection:
+    def select_features(self, keep: float = 0.95, *, episodes: int | None = None) -> Selection:
         """The smallest set of features found that keeps the share `keep` of the gain in return over seeing nothing.
 
-        The choice is confirmed on fresh episodes. `budget` is roughly the most env steps to spend.
+        The search plays `episodes` with each set that it tries, by default as many as a fixed amount of work allows.
+        The choice is confirmed on fresh ones.
         """
         selection.check_keep(keep)
-        return self._judged(
-            lambda judge: selection.select(judge, float(keep), self._problem.options.progress),
-            Question.read(False, budget=budget),
-        )
+        progress, episodes = self._problem.options.progress, read_count("episodes", episodes)
+        return self._judged(lambda judge: selection.select(judge, float(keep), progress), episodes)
 
     @_public
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -223,16 +222,13 @@ class Explainer:
         answers, reason = self._exact_or(
             lambda: self._exact.explain(states, question), lambda: self._sampled.explain(states, question, locator)
         )
-        results = to_explanations(self._problem, question, answers, states, locator)
-        result = Explanation.stack(results) if many else results[0]
-        diagnostics = {**result.diagnostics, "converged": all(answer.estimate.converged for answer in answers)}
-        if reason:
-            diagnostics["method_reason"] = reason
-        cost = total_cost(answers, time.perf_counter() - began)
-        return replace(result, cost=cost, diagnostics=diagnostics, notes=(*result.notes, *locator.notes))
+        return to_explanation(locator, question, answers, states, many, reason, began)
 
     def _samplers(self) -> Sequence[Conditional]:
-        return self._exact_or(lambda: [self._exact.conditional], lambda: self.fitted.replicates)[0]
+        def exact() -> Sequence[Conditional]:
+            return [self._exact.conditional]
+
+        return self._exact_or(exact, lambda: self.fitted.replicates)[0]
 
     def _method(self) -> tuple[str, str | None]:
         """The method that most questions will get, and the reason."""
@@ -243,9 +239,9 @@ class Explainer:
 
         return self._exact_or(exact, lambda: "sampled")
 
-    def _judged(self, ask: Callable[[selection.Judge], T], question: Question) -> T:
+    def _judged(self, ask: Callable[[selection.Judge], T], episodes: int | None = None) -> T:
         return self._exact_or(
-            lambda: ask(selection.ExactJudge(self._exact)), lambda: ask(selection.SampledJudge(self._sampled, question))
+            lambda: ask(selection.ExactJudge(self._exact)), lambda: ask(selection.SampledJudge(self._sampled, episodes))
         )[0]
 
     def _exact_or(self, exact: Callable[[], T], sampled: Callable[[], T]) -> tuple[T, str | None]:

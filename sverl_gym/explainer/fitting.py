@@ -113,8 +113,9 @@ class Fits:
             self._targets[kind] = Parcel(self._target(kind))
         return self._targets[kind]
 
-    def has_critic(self, kind: str) -> bool:
-        return self.problem.policy.has_q if kind == "q" else self.problem.policy.has_value
+    def value_source(self, kind: str) -> str:
+        own = isinstance(self.target(kind).value, AgentTarget)
+        return "the agent's critic" if own else "the policy's value, regressed on Monte Carlo returns"
 
     @cached_property
     def n_states(self) -> int:
@@ -170,7 +171,7 @@ class Fits:
         problem, options = self.problem, self.problem.options
         if kind == "policy":
             return AgentTarget(problem.policy, kind)
-        if self.has_critic(kind):
+        if problem.policy.has_q if kind == "q" else problem.policy.has_value:
             return AgentTarget(problem.policy, kind, problem.critic_scale)
         if problem.logged is not None:
             raise InputError(

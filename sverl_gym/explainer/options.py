@@ -34,7 +34,7 @@ class Options:
         _choose("method", self.method, ("auto", "exact", "sampled"))
         check_choice(self.conditional)
         for name in ("n_states", "horizon"):
-            object.__setattr__(self, name, _count(name, getattr(self, name)))
+            object.__setattr__(self, name, read_count(name, getattr(self, name)))
         if isinstance(self.gamma, bool) or not isinstance(self.gamma, Real) or not 0 <= float(self.gamma) <= 1:
             raise InputError(f"gamma must be a number from 0 to 1; got {self.gamma!r}.")
         object.__setattr__(self, "gamma", float(self.gamma))
@@ -81,10 +81,12 @@ class Question:
         elif isinstance(scope, str):
             _choose("scope", scope, ("local", "global"), also=" or a number of steps")
         else:
-            scope = _count("scope", scope)
+            scope = read_count("scope", scope)
         if tolerance is not None and (not isinstance(tolerance, Real) or not 0 <= tolerance < math.inf):
             raise InputError(f"tolerance must be a share of the largest value, such as 0.02; got {tolerance!r}.")
-        return cls(kind, scope, start or "occupancy", estimator, _count("budget", budget), tolerance or None, effects)
+        return cls(
+            kind, scope, start or "occupancy", estimator, read_count("budget", budget), tolerance or None, effects
+        )
 
 
 def refuse_unknown(given: Collection[str], known: Collection[str], function: str) -> None:
@@ -104,15 +106,10 @@ def _choose(name: str, value: Any, choices: tuple, also: str = "") -> None:
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}{also}; got {value!r}.")
 
 
-def _count(name: str, value: Any) -> int | None:
+def read_count(name: str, value: Any) -> int | None:
     """A whole number from 1 up, which people often write as 1e6."""
     if value is None:
         return None
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Real)
-        or not 1 <= value < math.inf
-        or value != math.floor(value)
-    ):
+    if isinstance(value, bool) or not isinstance(value, Real) or not (float(value) >= 1 and float(value).is_integer()):
         raise InputError(f"{name} must be a whole number from 1 up; got {value!r}.")
-    return math.floor(value)
+    return int(float(value))

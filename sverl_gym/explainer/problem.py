@@ -9,19 +9,24 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from sverl_gym.conditionals.empirical import distinct
 from sverl_gym.errors import InputError
 from sverl_gym.explainer.options import Options
 from sverl_gym.features import find_actions, find_features, find_layout, read_states
-from sverl_gym.policy import make_policy
+from sverl_gym.policy import Policy, make_policy
 from sverl_gym.randomness import derive_seed
 from sverl_gym.rollouts.engine import World
 from sverl_gym.rollouts.occupancy import Occupancy
-from sverl_gym.simulator import Simulator
+from sverl_gym.simulator import Simulator, prove
+from sverl_gym.simulator.cost import python_microseconds
 from sverl_gym.simulator.freezing import Factory
-from sverl_gym.simulator.stack import env_name, layers, mask_method, package
+from sverl_gym.simulator.probing import Player
+from sverl_gym.simulator.stack import env_name, kept_layers, mask_method
 from sverl_gym.simulator.units import SensorUnits, is_normalized, reward_scales
 from sverl_gym.simulator.vec_envs import plain_env
 from sverl_gym.workers import Parcel, Workers
+
+_STATES_TO_SEE_REPEATS = 2000
 
 
 class Problem:
@@ -31,10 +36,10 @@ class Problem:
         self.options = options
         self._given, self._factory = _make(env)
         self.env = plain_env(self._given)
-        self.name = env_name(self.env)
+        self.name, self.layers = env_name(self.env), kept_layers(self.env)
         self.layout = find_layout(self.env)
         self.features = find_features(self.env, self.layout, features)
-        self.policy = make_policy(
+        self._policy = make_policy(
             agent,
             self.layout,
             find_actions(self.env),
@@ -42,11 +47,12 @@ class Problem:
             device=options.device,
             declared_space=self._given.observation_space,
         )
+        self.agent_name = self._policy.name
         self._require_normalization()
         self.units = SensorUnits(self.env, self.layout)
         self.has_masks = mask_method(self.env) is not None
         self.logged = None if states is None else read_states(self.layout, self.features, states)
-        self.workers = Workers(n_jobs if self.policy.portable else 1)
+        self.workers = Workers(n_jobs if self._policy.portable else 1)
 
     def live_env(self) -> gym.Env:
         """The caller's env as it stands now. It is only ever read."""
@@ -62,8 +68,39 @@ class Problem:
         return derive_seed(self.options.seed, *labels)
 
     @cached_property
+    def policy(self) -> Policy:
+        """The agent. If it is the user's own function, its cost is found by watching it decide."""
+        policy = self._policy
+        if not policy.opaque:
+            return policy
+        known = self.simulator.sample_rows if self.logged is None else self.logged[:64]
+        rows = np.resize(known, (64, self.layout.n_columns))
+        policy.outputs(rows[:1])  # the first call may do more
+        return replace(policy, cost=python_microseconds(lambda: policy.outputs(rows)) / len(rows) + 0.5)
+
+    @cached_property
     def simulator(self) -> Simulator:
-        return Simulator(self.env, self.layout, self._factory)
+        return prove(self.env, self.layout, self._factory, lambda: self.player(0))
+
+    def player(self, seed: int) -> Player:
+        """The agent for one episode, one step at a time."""
+        rng, memory = np.random.default_rng(seed), None
+
+        def act(row: np.ndarray, legal: np.ndarray | None) -> Any:
+            nonlocal memory
+            actions, memory = self._policy.act(row[None], rng, None if legal is None else legal[None], memory)
+            return actions[0]
+
+        return act
+
+    @cached_property
+    def observations_recur(self) -> bool:
+        """Whether observations are discrete, in whatever units: the agent then meets the same ones again and again."""
+        rows = self.simulator.sample_rows
+        if np.array_equal(rows, np.round(rows)):
+            return True
+        rows = self.occupancy.at_least(min(_STATES_TO_SEE_REPEATS, self.occupancy.most_states)).rows
+        return len(distinct(rows)[0]) < len(rows) / 2
 
     @cached_property
     def world(self) -> Parcel:
@@ -94,17 +131,11 @@ class Problem:
         return min(scales, key=lambda scale: abs(np.log(max(ratio, 1e-12) / scale)))
 
     def _require_normalization(self) -> None:
-        known = ("gymnasium", "stable_baselines3", "sb3_contrib", "sverl_gym")
-        by_hand = any(
-            isinstance(layer, gym.wrappers.TransformObservation)
-            or (isinstance(layer, gym.ObservationWrapper) and package(layer) not in known)
-            for layer in layers(self.env)
-        )
-        if self.policy.expects_normalization and not is_normalized(self.env) and not by_hand:
+        if self._policy.expects_normalization and not is_normalized(self.env):
             raise InputError(
-                f"The agent ({self.policy.name}) was trained under VecNormalize, and the env arrived without it. The "
-                "agent would see observations in the wrong units and fail. Pass the normalised env: "
-                "VecNormalize.load('vecnormalize.pkl', DummyVecEnv([lambda: env])), or --vecnormalize on the command line."
+                f"The agent ({self._policy.name}) was trained under VecNormalize, and the env arrived without it. The "
+                "agent would see observations in the wrong units and fail. Pass the normalised env, as in "
+                "VecNormalize.load('vecnormalize.pkl', DummyVecEnv([lambda: env])), or use --vecnormalize."
             )
 
 

@@ -32,7 +32,7 @@ def save(path: str | os.PathLike[str], problem: Problem, fits: Fits | None) -> N
     """`fits` is None for an explainer that works exactly, and so has nothing fitted."""
     if not isinstance(problem.options.conditional, str):
         raise InputError("An explainer with your own conditional cannot be saved: that would need pickle.")
-    arrays = {"owner": problem.features.owner}
+    arrays: dict[str, Any] = {"owner": problem.features.owner}
     if problem.logged is not None:
         arrays["logged"] = problem.logged
     else:
@@ -78,12 +78,13 @@ class Saved:
             raise InputError(f"{path} is not a whole file from Explainer.save. Fit and save it again.") from error
         if header["version"] > VERSION:
             raise InputError(
-                f"{path} has format version {header['version']}, and this release reads up to {VERSION}. Upgrade sverl-gym."
+                f"{path} has format version {header['version']}, and this release reads up to {VERSION}. Upgrade it."
             )
         return cls(str(path), header, arrays)
 
     def restore(self, problem: Problem, fits: Fits) -> None:
         """Check that the problem is the one that was saved, and hand it the saved features, states and fits."""
+        problem.logged = self.arrays.get("logged")
         self._require_same_env(problem)
         saved = self._under("agent/")
         if not _alike(_behaviour(problem, saved.pop("rows")), saved):
@@ -92,7 +93,6 @@ class Saved:
                 "differently on the same states. Pass the original agent, or make a new Explainer."
             )
         problem.regroup(tuple(self.header["feature_names"]), self.arrays["owner"])
-        problem.logged = self.arrays.get("logged")
         if conditional := self._under("conditional/"):
             fits.conditional = Fitted.from_arrays(conditional)
         for kind, count in self.header["surrogates"].items():

@@ -13,7 +13,8 @@ import numpy as np
 from sverl_gym.errors import InputError
 from sverl_gym.explainer.exact import ExactMode
 from sverl_gym.explainer.options import Question
-from sverl_gym.explainer.sampled import GLOBAL_MICROSECONDS, LOCAL_MICROSECONDS, SampledMode
+from sverl_gym.explainer.sampled import SampledMode
+from sverl_gym.explainer.spending import GLOBAL_MICROSECONDS, LOCAL_MICROSECONDS
 from sverl_gym.games.performance import PerformanceGame
 from sverl_gym.results import CurvePoint, Evaluation, Selection
 from sverl_gym.shapley import Means, Request, all_coalitions, estimate_means
@@ -22,8 +23,7 @@ from sverl_gym.workers import progress_bar
 _MOST_TRIED_IN_FULL = 5
 _CANDIDATES_PER_ROUND = 3
 _SEARCH_EPISODES = (6, 128)
-_FEWEST_CONFIRMING_EPISODES = 32
-_MOST_CONFIRMING_EPISODES = 4000
+_CONFIRMING_EPISODES = (32, 4000)
 _CONFIDENCE = 1.0
 """A set is confirmed once its mean return clears the target by this many standard errors."""
 
@@ -44,7 +44,7 @@ class Judge(Protocol):
     def confirm(self, coalitions: np.ndarray) -> Means:
         """Estimates with errors, on episodes that were never used before."""
 
-    def measure(self, coalition: np.ndarray) -> tuple[Means, int | None]:
+    def measure(self, coalition: np.ndarray, question: Question) -> tuple[Means, int | None]:
         """One coalition's estimate, to the tolerance, and the number of episodes played."""
 
 
@@ -61,15 +61,15 @@ class ExactJudge:
     def confirm(self, coalitions: np.ndarray) -> Means:
         return Means(self._game(coalitions), np.zeros((0, len(coalitions), 1)), 0.0)
 
-    def measure(self, coalition: np.ndarray) -> tuple[Means, None]:
+    def measure(self, coalition: np.ndarray, question: Question) -> tuple[Means, None]:
         return self.confirm(coalition[None]), None
 
 
 class SampledJudge:
     method = "sampled"
 
-    def __init__(self, mode: SampledMode, question: Question) -> None:
-        self.names, self._mode, self._question = mode.problem.features.names, mode, question
+    def __init__(self, mode: SampledMode, episodes: int | None) -> None:
+        self.names, self._mode, self._episodes = mode.problem.features.names, mode, episodes
         self._game = PerformanceGame(
             mode.fits.arena(1.0, None), mode.fits.samplers, mode.overall_starts("initial"), "global"
         )
@@ -81,7 +81,8 @@ class SampledJudge:
 
     def rank(self, coalitions: np.ndarray, tries: int) -> np.ndarray:
         game = self._game
-        episodes = int(np.clip(0.6 * self._steps(GLOBAL_MICROSECONDS) / tries / game.typical_cost, *_SEARCH_EPISODES))
+        affordable = 0.6 * GLOBAL_MICROSECONDS / game.step_cost / game.typical_cost / tries
+        episodes = self._episodes or int(np.clip(affordable, *_SEARCH_EPISODES))
         replicates = int(np.clip(episodes // 4, 2, game.n_replicates))
         each = math.ceil(episodes / replicates)
         rows, streams = np.tile(coalitions, (each, 1)), np.repeat(np.arange(each), len(coalitions))
@@ -94,21 +95,17 @@ class SampledJudge:
     def confirm(self, coalitions: np.ndarray) -> Means:
         self._confirmations += 1
         each = self._game.typical_cost * len(coalitions)
-        budget = np.clip(
-            0.2 * self._steps(GLOBAL_MICROSECONDS), _FEWEST_CONFIRMING_EPISODES * each, _MOST_CONFIRMING_EPISODES * each
-        )
+        wanted = 4 * self._episodes if self._episodes else 0.2 * GLOBAL_MICROSECONDS / self._game.step_cost / each
+        budget = each * np.clip(wanted, *_CONFIRMING_EPISODES)
         return self._means(coalitions, budget, False, 0.004, self._mode.problem.seed("confirm", self._confirmations))
 
-    def measure(self, coalition: np.ndarray) -> tuple[Means, int]:
-        question, problem = self._question, self._mode.problem
-        budget, seed = self._steps(LOCAL_MICROSECONDS / 2), problem.seed("evaluate")
+    def measure(self, coalition: np.ndarray, question: Question) -> tuple[Means, int]:
+        problem = self._mode.problem
+        budget, seed = question.budget or LOCAL_MICROSECONDS / 2 / self._game.step_cost, problem.seed("evaluate")
         with progress_bar(problem.options.progress, budget, "Playing episodes") as bar:
             self._game.on_progress = bar.update
             means = self._means(coalition[None], budget, question.budget is not None, question.tolerance, seed)
         return means, self._game.rollouts
-
-    def _steps(self, microseconds: float) -> float:
-        return self._question.budget or microseconds / self._game.step_cost
 
     def _means(self, coalitions: np.ndarray, budget: float, hard: bool, tolerance: float | None, seed: int) -> Means:
         return estimate_means(
@@ -116,8 +113,8 @@ class SampledJudge:
         )
 
 
-def evaluate(judge: Judge, coalition: np.ndarray) -> Evaluation:
-    means, episodes = judge.measure(coalition)
+def evaluate(judge: Judge, coalition: np.ndarray, question: Question) -> Evaluation:
+    means, episodes = judge.measure(coalition, question)
     return Evaluation(
         float(means.mean[0, 0]), float(means.stderr[0, 0]), _named(judge, ~coalition), episodes, judge.method
     )
@@ -147,6 +144,8 @@ def select(judge: Judge, keep: float, progress: bool) -> Selection:
             margin, error = _margin(check, 1, keep)
             if margin >= _CONFIDENCE * error - 1e-9 * np.abs(check.mean).max():
                 break
+    means, errors = curve.mean[:, 0].copy(), curve.stderr[:, 0]
+    means[[0, size, -1]], errors[[0, size, -1]] = check.mean[:, 0], check.stderr[:, 0]
     base, mean, full = check.mean[:, 0].tolist()
     return Selection(
         kept=_named(judge, sets[size]),
@@ -159,7 +158,7 @@ def select(judge: Judge, keep: float, progress: bool) -> Selection:
         full_value=full,
         curve=tuple(
             CurvePoint(_named(judge, one), float(value), float(error))
-            for one, value, error in zip(sets, curve.mean[:, 0], curve.stderr[:, 0], strict=True)
+            for one, value, error in zip(sets, means, errors, strict=True)
         ),
     )
 

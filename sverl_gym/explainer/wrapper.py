@@ -35,7 +35,8 @@ class MaskFeatures(FilledIn):
     def __init__(self, env: gym.Env, hidden: Hidden, agent: Any = None, *, states: Any = None, **options: Any) -> None:
         if not isinstance(env, gym.Env):
             raise InputError(
-                f"MaskFeatures wraps a gymnasium.Env, not a {type(env).__name__}. For a VecEnv, use Explainer(agent, env).masked_env(hidden)."
+                f"MaskFeatures wraps a gymnasium.Env, not a {type(env).__name__}. For a VecEnv, use "
+                "Explainer(agent, env).masked_env(hidden)."
             )
         if agent is None and states is None:
             raise InputError("MaskFeatures fills hidden features in from visited states. Pass agent=, or states=.")

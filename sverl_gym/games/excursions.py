@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -17,10 +18,10 @@ from sverl_gym.errors import InputError
 from sverl_gym.games.performance import play_plan
 from sverl_gym.games.setting import Arena
 from sverl_gym.randomness import derive_seed
-from sverl_gym.rollouts.engine import Plan, Played, World
+from sverl_gym.rollouts.engine import Plan, Played, World, finite_returns
 from sverl_gym.shapley import Estimate, Outcome, ReplicatedGame, Request
 from sverl_gym.shapley.estimates import standard_error
-from sverl_gym.shapley.rounds import SCALE_FLOOR
+from sverl_gym.shapley.rounds import Goal
 from sverl_gym.workers import Parcel
 
 _NO_MODEL = Parcel(None)
@@ -39,26 +40,31 @@ class ActionTrials:
         arena: Arena,
         starts: Parcel,
         legal: np.ndarray,
-        groups: int,
         every_visit: bool,
-        budget: float,
-        hard: bool,
         seed: int,
         on_progress: Callable[[float], object],
     ) -> None:
+        self.arena, self.starts, self.seed = arena, starts, seed
         self.every_visit, self.on_progress = every_visit, on_progress
-        self.arena, self.starts, self.budget, self.hard, self.seed = arena, starts, budget, hard, seed
         self.world: World = arena.world.value
         self.choices = np.flatnonzero(legal)
         self.spent, self.streams = 0.0, 0
-        self._stream_cost = len(self.choices) * (starts.value.replay_steps(self.world)[0] + arena.typical)
-        affordable = int(budget / self._stream_cost / (1.5 if hard else 1))
-        self.groups = int(np.clip(affordable, _FEWEST_GROUPS, groups))
-        self._sums = np.zeros((2, self.groups, len(legal), 1))
+        usual, most = starts.value.replay_steps(self.world)
+        self._stream_cost = len(self.choices) * (usual + arena.typical)
+        self._worst_cost = len(self.choices) * (most + arena.longest)
+        self._overruns, self._kept = 0, 0.0
+
+    def begin(self, groups: int, budget: float, hard: bool) -> None:
+        """Play the first few streams, in fewer groups if the budget calls for it."""
+        self.budget, self.hard = budget, hard
+        affordable = int(budget / self._stream_cost / (2 if hard else 1))
+        self.groups = int(np.clip(affordable, _FEWEST_GROUPS, max(groups, _FEWEST_GROUPS)))
+        self._sums = np.zeros((2, self.groups, self.world.policy.actions.n_outputs, 1))
         if not self.add(int(np.clip(affordable // self.groups, 1, _FIRST_STREAMS))):
+            enough = max(2 * _FEWEST_GROUPS * min(self._worst_cost, 50 * self._stream_cost), 2 * budget)
             raise InputError(
                 f"A budget of {budget:,.0f} env steps is too small to try each of the {len(self.choices)} actions a "
-                f"few times. Use budget={math.ceil(max(8 * self._stream_cost, 2 * budget))} or a shorter horizon."
+                f"few times. Use budget={math.ceil(enough)} or a shorter horizon."
             )
 
     @property
@@ -66,8 +72,15 @@ class ActionTrials:
         return bool(self._sums[1].any())
 
     def affordable(self) -> int:
-        """How many more streams each group can have."""
-        return int((self.budget - self.spent) / self._stream_cost / self.groups / (1.3 if self.hard else 1))
+        """How many more streams each group can have in the next round.
+
+        Under a hard budget a round that overruns is lost, so it takes a part of what is left, or what is sure to fit.
+        """
+        left = (self.budget - self.spent) / self.groups
+        if not self.hard:
+            return int(left / self._stream_cost)
+        likely = left / self._stream_cost
+        return int(max(likely / (1.25 + self._overruns + 4 / math.sqrt(max(likely, 1))), left / self._worst_cost))
 
     def excursions(self, group: int | None = None) -> Excursions:
         """One group's estimate, or that of all together."""
@@ -95,11 +108,13 @@ class ActionTrials:
             )
             self.spent += sum(played.steps.sum() for played in results)
             if any(played.returns is None for played in results):
+                self._overruns += 1
                 return False
             for (group, _), played in zip(tasks, results, strict=True):
                 sums = self._absorbed(sums, group, played)
         self._sums, self.streams = sums, self.streams + streams
-        self._stream_cost = (self.spent - before) / streams / self.groups
+        self._kept += self.spent - before
+        self._stream_cost = self._kept / self.streams / self.groups
         return True
 
     def _plan(self, streams: int, seed: int, allowance: float) -> Plan:
@@ -115,9 +130,8 @@ class ActionTrials:
         )
 
     def _absorbed(self, sums: np.ndarray, group: int, played: Played) -> np.ndarray:
-        assert played.rewards is not None and played.returns is not None
-        features = self.world.features
-        require_finite(played.returns, np.zeros((len(played.returns), len(features)), bool), features.names)
+        assert played.rewards is not None
+        finite_returns(self.world, played)
         length = played.rewards.shape[1]
         sums = np.pad(sums, [(0, 0)] * 3 + [(0, max(length - sums.shape[3], 0))])
         sums[0, group, self.choices, :length] += played.rewards.reshape(-1, len(self.choices), length).sum(axis=0)
@@ -137,7 +151,7 @@ class SharedGame:
     trials: ActionTrials
     pooled: bool = False
 
-    def __getattr__(self, name: str) -> object:
+    def __getattr__(self, name: str) -> Any:
         if name in ("n_players", "noisy", "typical_cost", "max_cost"):
             return getattr(self.policies, name)
         raise AttributeError(name)
@@ -169,16 +183,16 @@ def refine(
     while valid():
         affordable = trials.affordable()
         wanted = affordable if tolerance is None else _streams_wanted(trials, solve(False), tolerance)
-        if min(wanted, affordable) <= trials.streams // 10 or not trials.add(min(wanted, affordable)):
+        if min(wanted, affordable) <= trials.streams // 16:
             return _first_output(solve(True))
+        trials.add(min(wanted, affordable))
     return None
 
 
 def _streams_wanted(trials: ActionTrials, estimate: Estimate, tolerance: float) -> int:
-    size = max(abs(estimate.base[0]), abs(estimate.full[0]))
-    target = _SHARE_OF_ERROR * tolerance * max(np.abs(estimate.values).max(initial=0), SCALE_FLOOR * size)
-    error = _rollout_error(estimate).max()
-    shortfall = (error / target) ** 2 if target else 0
+    point = np.vstack([estimate.values, estimate.base, estimate.full])
+    targets = _SHARE_OF_ERROR * Goal(tolerance, None, len(estimate.values)).targets(point)[:, 0]
+    shortfall = np.square(_rollout_error(estimate) / targets).max() if targets.all() else 0
     # Until there are many streams, an outcome that is rare but large may not have shown up at all.
     least = -(-_TRUSTED_STREAMS // trials.groups) - trials.streams
     return max(least, math.ceil(trials.streams * (min(1.3 * shortfall, 32) - 1)) if shortfall > 1 else 0)

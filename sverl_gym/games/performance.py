@@ -8,10 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from sverl_gym.conditionals.interface import thin
-from sverl_gym.equations import require_finite
 from sverl_gym.games.setting import Arena, Models
 from sverl_gym.randomness import derive_seed, private_globals
-from sverl_gym.rollouts.engine import Plan, Played, Scope, World, roll_out
+from sverl_gym.rollouts.engine import Plan, Played, Scope, World, finite_returns, roll_out
 from sverl_gym.rollouts.starts import Starts
 from sverl_gym.shapley import Outcome, Request
 from sverl_gym.workers import Parcel
@@ -30,7 +29,9 @@ class PerformanceGame:
         self.world: World = arena.world.value
         self.n_players, self.n_replicates = len(self.world.features), models.groups
         usual, most = starts.value.replay_steps(self.world)
-        self.typical_cost, self.max_cost = usual + arena.typical, most + arena.longest
+        # A masked agent may end its episodes sooner, and estimators take equal costs to mean a fixed one.
+        self.max_cost = most + arena.longest
+        self.typical_cost = min(usual + arena.typical, 0.99 * self.max_cost)
         self.step_cost = arena.state_cost + (models.cost if scope == "global" else 0)
         self.on_progress: Callable[[float], object] = lambda steps: None
         self.rollouts = 0
@@ -59,7 +60,7 @@ class PerformanceGame:
                 cut_short.add(index)
                 continue
             coalitions = requests[index].coalitions[rows]
-            values[index][rows, 0] = require_finite(one.returns, coalitions, self.world.features.names)
+            values[index][rows, 0] = finite_returns(self.world, one, coalitions)
             self._keep_blind_states(one, coalitions)
         self.rollouts += rows_in_all
         self._steps += sum(cost.sum() for cost in costs)
@@ -109,7 +110,7 @@ def play_plan(world: World, models: Sequence | None, starts: Starts, task: tuple
     count, rng = len(plan.streams), np.random.default_rng(derive_seed(plan.seed, "starts"))
     with private_globals(derive_seed(plan.seed, "starts")):
         chosen, spent = starts.draw(world, replicate, int(plan.streams.max()) + 1, rng, plan.allowance)
-    if chosen is None:
+    if not chosen:
         return Played.nothing(count)
     model = models[replicate % len(models)] if models else None
     played = roll_out(world, model, chosen, replace(plan, allowance=plan.allowance - spent))

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from sverl_gym.conditionals.interface import thin
-from sverl_gym.equations import require_finite
 from sverl_gym.games.setting import Arena
 from sverl_gym.policy import Policy
 from sverl_gym.randomness import derive_seed, private_globals
 from sverl_gym.rollouts.acting import View
-from sverl_gym.rollouts.engine import Plan, Played, World, roll_out
+from sverl_gym.rollouts.engine import Plan, Played, World, finite_returns, roll_out
 from sverl_gym.rollouts.occupancy import Episodes
 from sverl_gym.rollouts.starts import revisit
 from sverl_gym.workers import progress_bar
@@ -122,25 +121,25 @@ def _fit(world: World, task: tuple[Episodes, Plan, int, bool, int]) -> tuple[_Re
 
 def _play(world: World, episodes: Episodes, places: np.ndarray, plan: Plan) -> Played:
     starts, _ = revisit(world, episodes, places)
-    played = roll_out(world, None, starts or [], plan)
-    assert played.returns is not None
-    require_finite(played.returns, np.ones((len(played.returns), len(world.features)), bool), world.features.names)
+    played = roll_out(world, None, starts, plan)
+    finite_returns(world, played)
     return played
 
 
 def _returns(world: World, episodes: Episodes, plan: Plan, seed: int) -> np.ndarray:
     """The return from each decision, with the clock restarted there: episodes that timed out are played on."""
     clocks = world.simulator.clocks
-    window = min(filter(None, [plan.horizon, clocks.limit]), default=0)
-    table, places = padded_rewards(episodes, extra=2 * window)
+    window = clocks.longest(plan.horizon) or 0
     cut = np.flatnonzero(episodes.lengths == clocks.limit) if clocks.counters else np.arange(0)
+    table, places = padded_rewards(episodes, extra=1 + window * bool(len(cut)))
     for part in np.array_split(cut, len(cut) // world.most_lanes + 1) if len(cut) else ():
         onward = Plan(np.arange(len(part)), derive_seed(seed, part[0]), 1.0, window, keep_rewards=True)
         rewards = _play(world, episodes, episodes.firsts[part] + episodes.lengths[part] - 1, onward).rewards
         assert rewards is not None and clocks.limit
         table[part, clocks.limit - 1 : clocks.limit - 1 + rewards.shape[1]] = rewards
     sums = discounted_sums(table, plan.gamma)
-    return sums[places] - (plan.gamma**window * sums[places[0], places[1] + window] if window else 0)
+    beyond = np.minimum(places[1] + window, table.shape[1] - 1)
+    return sums[places] - (plan.gamma**window * sums[places[0], beyond] if window else 0)
 
 
 def _advantages(

@@ -43,7 +43,7 @@ class Arena:
     @property
     def longest(self) -> float:
         """The most steps in one rollout."""
-        return min(filter(None, [self.horizon, self.world.value.simulator.clocks.limit]), default=float("inf"))
+        return self.world.value.simulator.clocks.longest(self.horizon) or float("inf")
 
     @property
     def typical(self) -> float:

@@ -12,7 +12,6 @@ from sverl_gym.features import Actions, as_array
 from sverl_gym.policy.distributions import Choices, Chosen, blocks
 
 _SUM_TOLERANCE = 1e-4
-_BOUND_TOLERANCE = 1e-6
 
 
 def read_numbers(answers: Any, count: int, width: int, what: str) -> np.ndarray:
@@ -35,16 +34,12 @@ def read_numbers(answers: Any, count: int, width: int, what: str) -> np.ndarray:
 
 
 def read_actions(actions: Actions, answers: Any, count: int) -> Chosen:
-    """`count` actions, each of which must lie in the action space."""
+    """`count` actions. One outside a Box goes to the env as it is, as it would in the caller's own loop."""
     space = actions.space
     chosen = read_numbers(answers, count, actions.size, f"one action of {space} for each observation")
     _refuse(chosen, ~np.isfinite(chosen), "action", "holds NaN or infinity. Check the agent's weights and inputs")
     if actions.continuous:
-        low, high = space.low.ravel(), space.high.ravel()
-        inside = np.minimum(np.maximum(chosen, low), high)
-        outside = np.abs(chosen - inside) > _BOUND_TOLERANCE * (1 + np.abs(inside))
-        _refuse(chosen, outside, "action", f"is outside {space}. If the env clips it, do so in the agent with np.clip")
-        return Chosen(actions, inside.astype(space.dtype))
+        return Chosen(actions, chosen.astype(space.dtype))
     index = chosen - np.asarray(actions.start, dtype=np.int64)
     wrong = (index < 0) | (index >= actions.counts) | (index % 1 != 0)
     _refuse(chosen, wrong, "action", f"is not in {space}. Check that the agent belongs to this env")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -39,7 +39,7 @@ class View:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, which: np.ndarray | slice) -> View:
+    def __getitem__(self, which: Any) -> View:
         parts = (self.legal, self.memory)
         return View(self.rows[which], *(None if part is None else part[which] for part in parts))
 
@@ -62,7 +62,7 @@ def act_masked(
     return actions, memory
 
 
-def expected(model: Expecting, view: View, observed: np.ndarray) -> np.ndarray:
+def expected(model: Any, view: View, observed: np.ndarray) -> np.ndarray:
     return model.expect(with_masks(view.rows, view.legal), masks_unobserved(observed, view.legal))
 
 
@@ -92,7 +92,7 @@ def choice_places(policy: Policy, actions: np.ndarray) -> np.ndarray:
 
 
 def _is_legal(policy: Policy, actions: np.ndarray, legal: np.ndarray) -> np.ndarray:
-    return np.take_along_axis(legal, choice_places(policy, actions), axis=1).all(axis=1)
+    return np.asarray(np.take_along_axis(legal, choice_places(policy, actions), axis=1).all(axis=1))
 
 
 def random_actions(policy: Policy, count: int, legal: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
@@ -100,9 +100,8 @@ def random_actions(policy: Policy, count: int, legal: np.ndarray | None, rng: np
     space = policy.actions.space
     shape = (count, *(space.shape or ()))
     if policy.actions.continuous:
-        box: Box = space  # type: ignore[assignment]
-        low, half = np.where(np.isfinite(box.low), box.low, -1), _half_range(box)
-        return np.clip(low + 2 * half * rng.random(shape), box.low, box.high).astype(space.dtype)
+        low, half = np.where(np.abs(space.low) < 1e30, space.low, -1), _half_range(space)
+        return np.clip(low + 2 * half * rng.random(shape), space.low, space.high).astype(space.dtype)
     sizes, lowest = np.array(policy.actions.counts), policy.actions.start
     allowed = np.ones((count, sizes.sum())) if legal is None else legal
     parts = np.split(allowed, sizes.cumsum()[:-1], axis=1)
@@ -111,8 +110,9 @@ def random_actions(policy: Policy, count: int, legal: np.ndarray | None, rng: np
 
 
 def jittered(actions: np.ndarray, box: Box, rng: np.random.Generator) -> np.ndarray:
+    """The noise takes no action out of the box. One that the agent itself put outside is left there for the env."""
     noisy = actions + JITTER * _half_range(box) * rng.standard_normal(actions.shape)
-    return np.minimum(np.maximum(noisy, box.low), box.high).astype(box.dtype)
+    return np.minimum(np.maximum(noisy, np.minimum(box.low, actions)), np.maximum(box.high, actions)).astype(box.dtype)
 
 
 def _half_range(box: Box) -> np.ndarray:

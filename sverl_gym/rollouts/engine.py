@@ -10,15 +10,14 @@ import gymnasium as gym
 import numpy as np
 
 from sverl_gym.conditionals import Conditional
+from sverl_gym.equations import require_finite
 from sverl_gym.errors import InputError
 from sverl_gym.features import Features
 from sverl_gym.policy import Policy
 from sverl_gym.randomness import SharedGenerator, derive_seed, private_globals
 from sverl_gym.rollouts.acting import Expecting, View, act_masked, jittered
 from sverl_gym.simulator import Simulator, Start
-
-LONGEST_EPISODE = 10_000
-"""Without a time limit, an episode that takes more steps than this is taken never to end."""
+from sverl_gym.simulator.clocks import shortest
 
 Scope = str | int
 Choose = Callable[[int, np.ndarray, View, SharedGenerator], tuple[np.ndarray, np.ndarray | None]]
@@ -52,7 +51,6 @@ class Moment(NamedTuple):
     view: View
     actions: np.ndarray
     rewards: np.ndarray
-    terminated: np.ndarray
     returned: np.ndarray | None
     """Whether the step led back to the lane's first observation, where that is being watched for."""
     ended: np.ndarray
@@ -79,7 +77,7 @@ def lockstep(
         returned = (rows == origins[lanes]).all(axis=1) & ~ended if stop_on_return else None
         if returned is not None:
             ended |= returned
-        yield Moment(step, lanes, view, actions, rewards, terminated, returned, ended)
+        yield Moment(step, lanes, view, actions, rewards, returned, ended)
         view = View(rows, None, memory)
         if ended.any():
             running = ~ended
@@ -139,13 +137,14 @@ def roll_out(world: World, model: Conditional | Expecting | None, starts: Sequen
         return played
     seeds = np.random.default_rng(derive_seed(plan.seed, "envs")).integers(2**62, size=len(starts)).tolist()
     rng = SharedGenerator(np.random.PCG64(plan.seed), plan.streams)
-    limit = min(filter(None, [plan.horizon, world.simulator.clocks.limit, _steps_that_count(plan.gamma)]), default=None)
+    clocks = world.simulator.clocks
+    limit = shortest(plan.horizon, clocks.declared, _steps_that_count(plan.gamma))
     returns, last_paid, history = np.zeros(count), np.zeros(count, np.int64), []
     with private_globals(derive_seed(plan.seed, "globals")):
         envs = [world.simulator.open(starts[stream], seeds[stream]) for stream in streams]
         view = _view_of(world, starts)[plan.streams]
         actor = _Actor(world, model, plan, view.rows, played)
-        for moment in lockstep(world, envs, view, actor, rng, limit or LONGEST_EPISODE, plan.stop_on_return):
+        for moment in lockstep(world, envs, view, actor, rng, limit or clocks.patience, plan.stop_on_return):
             lanes, rewards = moment.lanes, moment.rewards
             returns[lanes] += plan.gamma**moment.step * rewards
             played.lengths[lanes] = moment.step + 1
@@ -159,13 +158,21 @@ def roll_out(world: World, model: Conditional | Expecting | None, starts: Sequen
             if left < len(lanes) and left < len(lanes) - moment.ended.sum() and moment.step + 1 != limit:
                 return Played(None, replays + played.lengths, played.lengths, played.returned)
     if limit is None:  # a loop that has stopped paying has a finite return
-        returns[(played.lengths == LONGEST_EPISODE) & (last_paid > LONGEST_EPISODE // 2)] = np.nan
+        running = lanes[~moment.ended]
+        returns[running[last_paid[running] > clocks.patience // 2]] = np.nan
     played.returns, played.steps = returns, replays + played.lengths
     if plan.keep_rewards:
         played.rewards = np.zeros((count, len(history)))
         for step, (lanes, rewards) in enumerate(history):
             played.rewards[lanes, step] = rewards
     return played
+
+
+def finite_returns(world: World, played: Played, coalitions: np.ndarray | None = None) -> np.ndarray:
+    """The returns, or an error that names a coalition (by default the full one) whose rollout never ended."""
+    assert played.returns is not None
+    seen = np.ones((len(played.returns), len(world.features)), bool) if coalitions is None else coalitions
+    return require_finite(played.returns, seen, world.features.names)
 
 
 def _steps_that_count(gamma: float) -> int | None:
@@ -200,8 +207,8 @@ class _Actor:
             self._sample_blind_states(step, lanes, view.rows, observed)
         if step == 0 and self.plan.first_actions is not None:
             actions = self.plan.first_actions
-        if self.policy.actions.continuous:
-            actions = jittered(actions, self.policy.actions.space, rng)  # type: ignore[arg-type]
+        if actions.dtype.kind == "f":
+            actions = jittered(actions, self.policy.actions.space, rng)
         return actions, memory
 
     def _observed(self, step: int, lanes: np.ndarray, rows: np.ndarray) -> np.ndarray | None:

@@ -12,7 +12,7 @@ import numpy as np
 from sverl_gym.conditionals import Conditional
 from sverl_gym.features import Features
 from sverl_gym.randomness import derive_seed
-from sverl_gym.simulator.stack import mask_method
+from sverl_gym.simulator.stack import legal_actions
 
 
 def with_masks(rows: np.ndarray, legal: np.ndarray | None) -> np.ndarray:
@@ -77,8 +77,8 @@ class FilledIn(gym.Wrapper):
     def _shown(self, observation: Any) -> Any:
         if not self.hidden:
             return observation
-        masks = mask_method(self.env) if self._with_masks else None
-        legal = np.asarray(masks(), bool).reshape(1, -1) if masks else None
+        mask = legal_actions(self.env) if self._with_masks else None
+        legal = None if mask is None else mask[None]
         rows = self._layout.encode_many([observation])
         filled, _ = fill_in(self._conditionals[self._in_use], rows, legal, self._observed, self._rng)
         return self._layout.decode(filled[0])

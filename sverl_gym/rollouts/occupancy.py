@@ -13,7 +13,7 @@ from sverl_gym.conditionals.empirical import distinct
 from sverl_gym.errors import EndlessError, InputError
 from sverl_gym.randomness import SharedGenerator, derive_seed, private_globals
 from sverl_gym.rollouts.acting import View, random_actions
-from sverl_gym.rollouts.engine import LONGEST_EPISODE, World, lockstep
+from sverl_gym.rollouts.engine import World, lockstep
 from sverl_gym.rollouts.masking import with_masks
 from sverl_gym.workers import Parcel, Workers, progress_bar
 
@@ -36,13 +36,12 @@ class Episodes:
     rewards: np.ndarray
     seeds: np.ndarray
     lengths: np.ndarray
-    terminated: np.ndarray
 
     @classmethod
     def of_states(cls, rows: np.ndarray, legal: np.ndarray | None) -> Episodes:
         """Logged states, each as an episode of its own, about which nothing else is known."""
         nothing = np.zeros(len(rows), np.int64)
-        return cls(rows, _masks(View(rows, legal)), nothing, nothing, nothing, nothing + 1, nothing)
+        return cls(rows, _masks(View(rows, legal)), nothing, nothing, nothing, nothing + 1)
 
     @classmethod
     def join(cls, parts: Sequence[Episodes]) -> Episodes:
@@ -176,23 +175,23 @@ def _play_wave(world: World, seeds: np.ndarray, spares: list, at_random: bool) -
         envs.append(spares[lane])
         first_rows.append(simulator.layout.encode(observation))
     rng = SharedGenerator(np.random.PCG64([*seeds[:4].tolist(), 1]), np.arange(len(seeds)))
-    most_steps = _LONGEST_RANDOM_EPISODE if at_random else simulator.clocks.limit or LONGEST_EPISODE
+    most_steps = _LONGEST_RANDOM_EPISODE if at_random else simulator.clocks.patience
     moments = [
         moment._replace(view=View(moment.view.rows, moment.view.legal))
         for moment in lockstep(world, envs, View(np.array(first_rows)), choose, rng, most_steps)
     ]
-    if not (at_random or simulator.clocks.limit or moments[-1].ended.all()):
+    if not (at_random or moments[-1].ended.all()):
         raise EndlessError(
-            f"An episode of {simulator.name} had not ended after {LONGEST_EPISODE:,} steps, so there is no telling "
+            f"An episode of {simulator.name} had not ended after {most_steps:,} steps, so there is no telling "
             "which states the agent visits. Give the env a time limit: gymnasium.wrappers.TimeLimit(env, steps)."
         )
     lanes = np.concatenate([moment.lanes for moment in moments])
     order, lengths = np.argsort(lanes, kind="stable"), np.bincount(lanes)
-    columns = [(m.view.rows, _masks(m.view), m.actions, m.rewards, m.terminated) for m in moments]
-    rows, legal, actions, rewards, terminated = (np.concatenate(part)[order] for part in zip(*columns, strict=True))
+    columns = [(m.view.rows, _masks(m.view), m.actions, m.rewards) for m in moments]
+    rows, legal, actions, rewards = (np.concatenate(part)[order] for part in zip(*columns, strict=True))
     if not np.isfinite(rows).all():
         raise InputError(f"{simulator.name} returned an observation that holds NaN or infinity. They must be finite.")
-    return Episodes(rows, legal, actions, rewards, seeds, lengths, terminated[lengths.cumsum() - 1])
+    return Episodes(rows, legal, actions, rewards, seeds, lengths)
 
 
 def _masks(view: View) -> np.ndarray:

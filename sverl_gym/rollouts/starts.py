@@ -17,12 +17,15 @@ from sverl_gym.simulator import Replay, Start
 
 class Starts(Protocol):
     def draw(
-        self, world: World, replicate: int, count: int, rng: np.random.Generator, allowance: float
-    ) -> tuple[list[Start] | None, int]:
-        """`count` starts, and the env steps spent on reaching them. None if that would pass the allowance."""
+        self, world: World, replicate: int, count: int, rng: np.random.Generator, allowance: float = np.inf
+    ) -> tuple[list[Start], int]:
+        """`count` starts, and the env steps spent on reaching them. No starts if that would pass the allowance."""
 
     def replay_steps(self, world: World) -> tuple[float, float]:
         """The env steps that a rollout spends on reaching its start: usually, and at most."""
+
+    def how(self, world: World) -> str:
+        """The method of restoring, in words."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class OneOf:
     starts: Sequence[Start]
 
     def draw(
-        self, world: World, replicate: int, count: int, rng: np.random.Generator, allowance: float
+        self, world: World, replicate: int, count: int, rng: np.random.Generator, allowance: float = np.inf
     ) -> tuple[list[Start], int]:
         return [self.starts[index] for index in rng.integers(len(self.starts), size=count)], 0
 
@@ -40,13 +43,16 @@ class OneOf:
         steps = [start.steps for start in self.starts]
         return float(np.mean(steps)), max(steps)
 
+    def how(self, world: World) -> str:
+        return self.starts[0].how
+
 
 @dataclass(frozen=True)
 class Resets:
     """Each rollout begins a new episode."""
 
     def draw(
-        self, world: World, replicate: int, count: int, rng: np.random.Generator, allowance: float
+        self, world: World, replicate: int, count: int, rng: np.random.Generator, allowance: float = np.inf
     ) -> tuple[list[Start], int]:
         simulator, starts, spare = world.simulator, [], None
         for seed in rng.integers(2**31, size=count).tolist():
@@ -56,6 +62,9 @@ class Resets:
 
     def replay_steps(self, world: World) -> tuple[float, float]:
         return 0, 0
+
+    def how(self, world: World) -> str:
+        return "reset"
 
 
 @dataclass(frozen=True)
@@ -71,8 +80,8 @@ class Visited:
         return episodes, rng.choice(len(episodes.rows) if self.candidates is None else self.candidates[group], count)
 
     def draw(
-        self, world: World, replicate: int, count: int, rng: np.random.Generator, allowance: float
-    ) -> tuple[list[Start] | None, int]:
+        self, world: World, replicate: int, count: int, rng: np.random.Generator, allowance: float = np.inf
+    ) -> tuple[list[Start], int]:
         return revisit(world, *self.pick(replicate, count, rng), allowance)
 
     def view(self, policy: Policy, replicate: int, count: int, rng: np.random.Generator) -> View:
@@ -86,10 +95,17 @@ class Visited:
         steps = np.concatenate([group.step_of for group in self.groups])
         return float(steps.mean()) / (2 if world.simulator.copyable else 1), float(steps.max())
 
+    def how(self, world: World) -> str:
+        return (
+            "set from the observation"
+            if world.simulator.placement
+            else "copy"
+            if world.simulator.copyable
+            else "replay"
+        )
 
-def revisit(
-    world: World, episodes: Episodes, places: np.ndarray, allowance: float = np.inf
-) -> tuple[list[Start] | None, int]:
+
+def revisit(world: World, episodes: Episodes, places: np.ndarray, allowance: float = np.inf) -> tuple[list[Start], int]:
     """Starts at the given decisions, and the env steps spent. An env that can be copied replays each episode once."""
     simulator, which = world.simulator, episodes.episode_of[places]
     firsts = episodes.firsts[which]
@@ -105,12 +121,13 @@ def revisit(
     else:
         spent = sum(int((places - firsts)[which == episode].max()) for episode in np.unique(which))
         if spent > allowance:
-            return None, 0
+            return [], 0
         copies = {}
         for episode in np.unique(which):
             (env, observation), reached = simulator.begin(int(episodes.seeds[episode])), episodes.firsts[episode]
             for place in np.unique(places[which == episode]):
-                simulator.advance(env, observation, episodes.actions[reached:place], episodes.rows[place])
+                onward = Replay(None, None, episodes.actions[reached:place])
+                simulator.advance(env, observation, onward, episodes.rows[place])
                 copies[place], reached = simulator.capture(env, episodes.rows[place]), place
         starts = [copies[place] for place in places]
     if (memories := _memories_at(world.policy, episodes, places)) is not None:

@@ -13,7 +13,7 @@ from sverl_gym.shapley.estimates import standard_error
 from sverl_gym.shapley.exact import MOST_ENUMERATED_PLAYERS
 from sverl_gym.shapley.ledger import CAUTION, Ledger, check_positive
 
-SCALE_FLOOR = 0.05
+VALUES_FLOOR, ENDS_FLOOR = 0.05, 0.25
 LEAST_GROWTH, MOST_GROWTH = 1.5, 8.0
 MARGIN = 1.2
 TRUSTED_STREAMS = 500
@@ -33,14 +33,16 @@ class Goal:
 
     def is_met(self, summary: Summary, spread: float) -> bool:
         """Whether every standard error is within the tolerance. Without one, there is nothing to miss."""
-        return self.tolerance is None or standard_error(summary.deviations).max() <= self._target(summary, spread)
+        return self.tolerance is None or bool(
+            (standard_error(summary.deviations) <= self.targets(summary.point, spread)).all()
+        )
 
     def shortfall(self, summary: Summary, spread: float, streams: float, replicated: bool) -> float:
         """The multiple of the rows so far that would meet the tolerance, or get as near as more rows can."""
         if self.tolerance is None:
             return inf
-        target = self._target(summary, spread)
-        if target == 0:
+        target = self.targets(summary.point, spread)
+        if not target.all():
             return TRUSTED_STREAMS / streams
         total, within = (standard_error(summary.deviations) / target) ** 2, (summary.sampling / target) ** 2
         # Only a clear excess over the error within groups is put down to the replicates.
@@ -48,15 +50,22 @@ class Goal:
         # Two independent estimates must both be small, so that stopping does not select a lucky one.
         curable = np.maximum(total - lasting, within)
         # An event too rare to have been seen would move the estimate by about its size over the number of streams.
-        unseen = min(self._size(summary, spread) / target, TRUSTED_STREAMS) / streams
+        unseen = min(self._size(summary.point, spread) / target.min(), TRUSTED_STREAMS) / streams
         return max(float((curable / np.maximum(1 - lasting, lasting / 4)).max()), unseen)
 
-    def _size(self, summary: Summary, spread: float) -> float:
-        return max(float(np.abs(summary.point).max()), spread) if self.scale is None else self.scale
+    def targets(self, point: np.ndarray, spread: float = 0.0) -> np.ndarray:
+        """The standard error `(rows, 1)` that each row may have.
 
-    def _target(self, summary: Summary, spread: float) -> float:
-        largest = float(np.abs(summary.point[: self.n_values]).max(initial=0))
-        return (self.tolerance or 0) * max(largest, SCALE_FLOOR * self._size(summary, spread))
+        Floors let an answer of all zeros stop. v(none) and v(all) have the higher one, as they carry the output's
+        whole level, which cancels in the values.
+        """
+        largest = float(np.abs(point[: self.n_values]).max(initial=0))
+        floors = np.full((len(point), 1), ENDS_FLOOR)
+        floors[: self.n_values] = VALUES_FLOOR
+        return (self.tolerance or 0) * np.maximum(largest, floors * self._size(point, spread))
+
+    def _size(self, point: np.ndarray, spread: float) -> float:
+        return max(float(np.abs(point).max()), spread) if self.scale is None else self.scale
 
 
 def sample(ledger: Ledger, design: Design, goal: Goal) -> Summary:

@@ -2,6 +2,7 @@
 
 Default budgets follow from this cost, and the same seed must give the same numbers, so it cannot come from a clock.
 It comes from counting the lines of Python that a step runs, with an allowance for the two common physics engines.
+The one exception is a step that spends milliseconds outside Python, which would otherwise be given days of work.
 """
 
 from __future__ import annotations
@@ -19,7 +20,8 @@ from sverl_gym.simulator.stack import is_mujoco, is_stock, package
 _MICROSECONDS_PER_LINE = 0.12
 
 
-def lines_run(function: Callable[[], object]) -> int:
+def python_microseconds(function: Callable[[], object]) -> float:
+    """Call the function, and price the lines that it runs."""
     count = 0
 
     def trace(frame: Any, event: str, argument: Any) -> Any:
@@ -33,21 +35,21 @@ def lines_run(function: Callable[[], object]) -> int:
         function()
     finally:
         sys.settrace(previous)
-    return count
+    return count * _MICROSECONDS_PER_LINE
 
 
 def nominal_microseconds(env: gym.Env, calls: list[Callable[[], object]]) -> float:
     """The rough cost of one of `calls`, which step or reset `env` and are made in order."""
-    counts, seconds = [], []
+    prices, seconds = [], []
     for call in calls:
         began = time.perf_counter()
-        counts.append(lines_run(call))
+        prices.append(python_microseconds(call))
         seconds.append(time.perf_counter() - began)
-    nominal = 1 + _MICROSECONDS_PER_LINE * sorted(counts)[(len(counts) - 1) // 2] + _physics(env)
+    nominal = 1 + sorted(prices)[(len(prices) - 1) // 2] + _physics(env)
     measured = 1e6 * min(seconds)
-    if not is_stock(env) and measured > max(300, 50 * nominal):
+    if not is_stock(env) and measured > max(700, 50 * nominal):
         # Nearly all the time goes outside Python. Only the order of magnitude is kept, which a rerun will repeat.
-        return 10.0 ** round(math.log10(measured))
+        return 2000 * 10.0 ** math.floor(math.log10(measured / 700))
     return nominal
 
 

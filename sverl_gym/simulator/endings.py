@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from sverl_gym.simulator.stack import layers
+from sverl_gym.features.tracing import layers
 from sverl_gym.simulator.vec_envs import FrozenNormalize
 
 

@@ -11,7 +11,8 @@ from gymnasium.envs.classic_control.cartpole import CartPoleEnv, CartPoleVectorE
 from gymnasium.wrappers import TimeLimit
 
 from sverl_gym.features.layout import Layout
-from sverl_gym.simulator.stack import layers, mask_method
+from sverl_gym.features.tracing import layers
+from sverl_gym.simulator.stack import mask_method
 
 Step = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 """Rows, rewards, terminated and truncated, one of each for every env that is still running."""
@@ -53,14 +54,15 @@ class CartPoleFleet(Fleet):
     def __init__(self, envs: Sequence[gym.Env], layout: Layout) -> None:
         super().__init__([], layout)
         limited: Sequence[Any] = envs
-        self.vector: Any = CartPoleVectorEnv(max_episode_steps=limited[0]._max_episode_steps)
+        vector: Any = CartPoleVectorEnv(max_episode_steps=limited[0]._max_episode_steps)
         settings = vars(envs[0].unwrapped).items()
-        vars(self.vector).update({name: x for name, x in settings if isinstance(x, int | float | str)})
-        self.vector.action_space = _Anything()
-        self.vector.state = np.array([env.unwrapped.state for env in limited], dtype=float).T
-        self.vector.steps = np.array([env._elapsed_steps for env in limited])
-        self.vector.prev_done = np.zeros(len(envs), bool)
-        self.vector.np_random = np.random.default_rng(0)
+        vars(vector).update({name: x for name, x in settings if isinstance(x, int | float | str)})
+        vector.action_space = _Anything()
+        vector.state = np.array([env.unwrapped.state for env in limited], dtype=float).T
+        vector.steps = np.array([env._elapsed_steps for env in limited])
+        vector.prev_done = np.zeros(len(envs), bool)
+        vector.np_random = np.random.default_rng(0)
+        self.vector = vector
 
     @staticmethod
     def suits(env: gym.Env) -> bool:

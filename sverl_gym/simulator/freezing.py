@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import copy
 import copyreg
+import hashlib
 import io
 import pickle
 import random
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,11 +24,16 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.utils import EzPickle
 
 from sverl_gym.errors import RestoreError
-from sverl_gym.simulator.stack import env_name, is_left_out, is_stock, layers, package
+from sverl_gym.features.tracing import layers
+from sverl_gym.simulator.stack import env_name, is_left_out, is_stock, kept_layers, package
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _SETTINGS = (int, float, str, np.generic, np.ndarray, gym.Space, EnvSpec, *_GENERATORS)
+_PLAIN_SPACES = (gym.spaces.Box, gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary)
+_UNUSED = np.random.default_rng(0)
+"""Stands in for a generator that has not been made yet, and would seed itself from the system on first use."""
 _LARGE_ARRAY_BYTES = 1 << 18
+_CANNOT_PICKLE = (TypeError, ValueError, RuntimeError, pickle.PicklingError)
 
 Factory = Callable[[], gym.Env]
 
@@ -37,11 +44,12 @@ class Frozen:
 
     data: bytes
     parts: tuple[tuple[str, Any], ...]
-    """What the bytes refer to: each part is to be shared, copied or, if it is a generator, seeded."""
+    """What the bytes refer to: each part is to be shared, or made anew by one of the `_COPIERS`."""
     arrays: tuple[bytes, ...]
     """The contents of large arrays."""
     whole: bool
     """False if the inner env is built anew on thawing, and so must be reset."""
+    layers: tuple[str, ...]
     share_arrays: bool = False
     """Whether copies read large arrays in place. Writing to one then raises, so it cannot go unnoticed."""
 
@@ -54,12 +62,12 @@ class Frozen:
             if how == "share":
                 return value
             if index not in made:
-                made[index] = _seeded(value, seed, len(made)) if how == "seed" else copy.copy(value)
+                made[index] = _COPIERS[how](value, seed, index)
             return made[index]
 
         buffers = self.arrays if self.share_arrays else map(bytearray, self.arrays)
         reader = _Reader(io.BytesIO(self.data), buffers=buffers)
-        reader.persistent_load = part  # type: ignore[assignment]
+        reader.persistent_load = part  # type: ignore[method-assign]
         return reader.load()
 
     def sharing(self, other: Frozen) -> Frozen:
@@ -72,35 +80,42 @@ def freeze(env: gym.Env, *, ours: bool = False) -> Frozen | None:
     """The env as it stands, or None if part of its state cannot be copied. `ours` says that it is a thawed copy."""
     try:
         return _Writer(env, ours=ours).write()
-    except (TypeError, ValueError, RuntimeError, pickle.PicklingError):
+    except _CANNOT_PICKLE:
         return None
 
 
 def freeze_for_reset(
-    env: gym.Env, *, factory: Factory | None = None, rebuild: bool = False, swap: tuple[gym.Env, gym.Env] | None = None
+    env: gym.Env, *, factory: Factory | None = None, swap: tuple[gym.Env, gym.Env] | None = None
 ) -> Frozen:
     """The env, good for starting episodes even where its present state cannot be copied.
 
-    `rebuild` asks for a newly built inner env in any case. `swap` puts its second env in the place of its first.
+    `swap` puts its second env in the place of its first.
     """
-    failure: Exception | None = None
-    for anew in (True,) if rebuild else (False, True):
-        try:
-            base = (swap[1] if swap else env).unwrapped
-            if (maker := _maker(base, factory) if anew else None) or not anew:
-                return _Writer(env, maker=maker, swap=swap).write()
-        except (TypeError, ValueError, RuntimeError, pickle.PicklingError) as error:
-            failure = error
-    raise RestoreError(
-        f"{env_name(env)} cannot be copied ({failure or 'a copy behaves differently from the original'}), so it "
-        "cannot be restored for rollouts. Pass a function that makes the env in place of the env itself. Without "
-        "rollouts, states= still gives policy and value explanations."
-    ) from failure
+    try:
+        return _Writer(env, swap=swap).write()
+    except _CANNOT_PICKLE as error:
+        if frozen := freeze_as_new(env, factory, swap):
+            return frozen
+        raise RestoreError(
+            f"{env_name(env)} cannot be copied ({error}), so it cannot be restored for rollouts. Pass a function that "
+            "makes the env in place of the env itself. Without rollouts, states= still gives policy and value "
+            "explanations."
+        ) from error
+
+
+def freeze_as_new(env: gym.Env, factory: Factory | None, swap: tuple[gym.Env, gym.Env] | None = None) -> Frozen | None:
+    """The wrappers around a newly built inner env, which keeps the old one's settings. None if it cannot be built."""
+    try:
+        maker = _maker((swap[1] if swap else env).unwrapped, factory)
+        return _Writer(env, maker=maker, swap=swap).write() if maker else None
+    except _CANNOT_PICKLE:
+        return None
 
 
 def reseed(env: gym.Env, seed: int) -> None:
     """Restart the env's generators in place, so that whatever else holds one follows."""
-    for index, generator in enumerate(generators(env)):
+    spaces = [] if is_stock(env) else [env.action_space.np_random, env.observation_space.np_random]
+    for index, generator in enumerate(generators(env) + spaces):
         fresh = _seeded(generator, seed, index)
         if isinstance(generator, np.random.Generator):
             generator.bit_generator.state = fresh.bit_generator.state
@@ -124,13 +139,42 @@ def _generators_in(holder: object, depth: int) -> Iterator[Any]:
 
 
 def _seeded(generator: Any, seed: int | None, index: int) -> Any:
+    """A generator of the same kind, started from the seed, or without one, carrying on from the same state."""
+    if isinstance(generator, np.random.Generator):
+        kind: Any = type(generator.bit_generator)
+        source = kind(_Hashed(seed or 0, index))
+        if seed is None:
+            source.state = generator.bit_generator.state
+        return np.random.Generator(source)
     if seed is None:
         return copy.deepcopy(generator)
-    if isinstance(generator, np.random.Generator):
-        return np.random.Generator(type(generator.bit_generator)([seed, index + 1]))
     if isinstance(generator, np.random.RandomState):
         return np.random.RandomState(np.random.MT19937([seed, index + 1]))
     return random.Random(seed * 1009 + index)
+
+
+class _Hashed(np.random.bit_generator.ISeedSequence):
+    """Seeds a generator from a hash. A SeedSequence would take as long as the rest of a copy."""
+
+    def __init__(self, seed: int, index: int) -> None:
+        self.key = f"{seed} {index}".encode()
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> np.ndarray:
+        return np.frombuffer(hashlib.shake_128(self.key).digest(n_words * np.dtype(dtype).itemsize), dtype).copy()
+
+
+def _own_space(space: Any, seed: int | None, index: int) -> gym.Space:
+    """A space with a generator of its own, which shares its bounds with the others."""
+    own: Any = object.__new__(type(space))
+    vars(own).update(vars(space), _np_random=_seeded(space.np_random, seed, index))
+    return own
+
+
+_COPIERS: dict[str, Callable[[Any, int | None, int], Any]] = {
+    "seed": _seeded,
+    "space": _own_space,
+    "copy": lambda value, *_: copy.copy(value),
+}
 
 
 class _Reader(pickle.Unpickler):
@@ -151,7 +195,7 @@ class _Writer(cloudpickle.Pickler):
         self.env, self.ours, self.maker, self.swap = env, ours, maker, swap
         self.base = (swap[1] if swap else env).unwrapped
         self.stock = is_stock(env)
-        self.needs_pictures = any(type(layer).__name__ == "AddRenderObservation" for layer in layers(env))
+        self.shows_pictures = any(_holds_picture(layer.observation_space) for layer in layers(env))
         tabular = any(kind.__module__.startswith("gymnasium.envs.toy_text") for kind in type(self.base).__mro__)
         self.table = getattr(self.base, "P", None) if tabular else None
         self.parts: list[tuple[str, Any]] = []
@@ -160,7 +204,9 @@ class _Writer(cloudpickle.Pickler):
 
     def write(self) -> Frozen:
         self.dump(self.env)
-        return Frozen(self.file.getvalue(), tuple(self.parts), tuple(self.arrays), whole=self.maker is None)
+        return Frozen(
+            self.file.getvalue(), tuple(self.parts), tuple(self.arrays), self.maker is None, kept_layers(self.env)
+        )
 
     def persistent_id(self, value: Any) -> int | None:
         if value is None or type(value) in (str, int, float, bool, tuple, list):
@@ -180,15 +226,21 @@ class _Writer(cloudpickle.Pickler):
         if value is self.base and self.maker:
             state = {name: x for name, x in self._state(value).items() if isinstance(x, _SETTINGS)}
             return *self.maker, {**state, "render_mode": self._render_mode(value)}, None, None, _set_attributes
+        if package(value) == "pygame" and type(value).__name__ == "Surface":
+            return _surface, (sys.modules["pygame"].image.tobytes(value, "RGBA"), value.get_size())
         if self._is_written_by_attributes(value):
             return copyreg.__newobj__, (type(value),), self._state(value), None, None, _set_attributes  # type: ignore[attr-defined]
         return super().reducer_override(value)
 
     def _part(self, value: Any) -> tuple[str, Any] | None:
         if isinstance(value, _GENERATORS):
-            return "seed", copy.deepcopy(value)
+            return "seed", _seeded(value, None, 0)
         if isinstance(value, type | EnvSpec) or value is self.table or (self.stock and isinstance(value, gym.Space)):
             return "share", value
+        if type(value) in _PLAIN_SPACES:
+            space = copy.copy(value)
+            space._np_random = _seeded(value._np_random or _UNUSED, None, 0)
+            return "space", space
         if package(value) == "mujoco" and type(value).__name__ in ("MjModel", "MjData"):
             if self.stock and type(value).__name__ == "MjModel":
                 return "share", value if self.ours else copy.copy(value)
@@ -201,19 +253,24 @@ class _Writer(cloudpickle.Pickler):
         return isinstance(value, gym.Space) or type(value).__name__ == "MujocoRenderer"
 
     def _state(self, value: Any) -> dict[str, Any]:
-        state = {name: None if _is_display(name, x) else x for name, x in vars(value).items()}
+        canvas = self.shows_pictures and not self.stock and getattr(self.base, "render_mode", None) != "human"
+        state = {name: None if _is_display(name, x, canvas) else x for name, x in vars(value).items()}
+        if value is self.base and not self.stock:  # spaces that the class holds would be shared with the caller
+            state = {
+                name: getattr(value, name)
+                for name in ("action_space", "observation_space")
+                if isinstance(getattr(type(value), name, None), gym.Space)
+            } | state
         if "_viewers" in state:
             state["_viewers"] = {}
         if "render_mode" in state:
             state["render_mode"] = self._render_mode(value)
         if (value is self.base or isinstance(value, gym.Space)) and state.get("_np_random") is None:
-            # Left alone, the generator would seed itself from the system on first use.
-            state["_np_random"] = np.random.default_rng(0)
+            state["_np_random"] = _seeded(_UNUSED, None, 0)
         return state
 
     def _render_mode(self, value: Any) -> str | None:
-        drawn = self.needs_pictures or len(self.base.observation_space.shape or ()) >= 2
-        return value.render_mode if drawn and value.render_mode != "human" else None
+        return value.render_mode if self.shows_pictures and value.render_mode != "human" else None
 
     def _keep_in_band(self, buffer: pickle.PickleBuffer) -> bool:
         if buffer.raw().nbytes < _LARGE_ARRAY_BYTES:
@@ -222,13 +279,30 @@ class _Writer(cloudpickle.Pickler):
         return False
 
 
-def _is_display(name: str, value: Any) -> bool:
-    sample = next(iter(value.values() if isinstance(value, dict) else value), None) if _is_collection(value) else value
-    return name == "viewer" or package(sample) in ("pygame", "pyglet", "matplotlib")
+def _holds_picture(space: gym.Space) -> bool:
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        return any(map(_holds_picture, space.spaces.values() if isinstance(space.spaces, Mapping) else space.spaces))
+    return sum(side >= 16 for side in space.shape or ()) >= 2
 
 
-def _is_collection(value: Any) -> bool:
-    return type(value) in (list, tuple, dict)
+def _is_display(name: str, value: Any, keep_canvas: bool) -> bool:
+    """Whether an attribute serves only to draw. With `keep_canvas`, observations may be drawn on its surfaces."""
+    sample = (
+        next(iter(value.values() if isinstance(value, dict) else value), None)
+        if type(value) in (list, tuple, dict)
+        else value
+    )
+    if package(sample) == "pygame":
+        return type(sample).__name__ in ("Clock", "Font", "Sound") or (
+            type(sample).__name__ == "Surface" and not keep_canvas
+        )
+    return name == "viewer" or package(sample) in ("pyglet", "matplotlib")
+
+
+def _surface(pixels: bytes, size: tuple[int, int]) -> Any:
+    import pygame
+
+    return pygame.image.frombytes(pixels, size, "RGBA")
 
 
 def _maker(base: gym.Env, factory: Factory | None) -> tuple | None:

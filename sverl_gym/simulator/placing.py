@@ -13,13 +13,16 @@ import numpy as np
 from gymnasium.wrappers import FrameStackObservation, NormalizeObservation, TimeLimit
 
 from sverl_gym.features.layout import Layout
-from sverl_gym.simulator.clocks import Clocks, Reach, counters_of
-from sverl_gym.simulator.freezing import reseed
-from sverl_gym.simulator.probing import OwnGenerators, Probe, step_alike
-from sverl_gym.simulator.stack import is_left_out, layers, package
+from sverl_gym.features.tracing import layers
+from sverl_gym.simulator.clocks import Clocks, Reach, step_counters
+from sverl_gym.simulator.freezing import Frozen, freeze, reseed
+from sverl_gym.simulator.own_generators import OwnGenerators
+from sverl_gym.simulator.probing import Probe, step_alike
+from sverl_gym.simulator.stack import is_left_out, package
 from sverl_gym.simulator.units import SensorUnits
 from sverl_gym.simulator.vec_envs import FrozenNormalize, StackFrames
 
+_STEPS_COMPARED = 16
 _OBSERVERS = ("_get_obs", "_get_ob", "_get_observation", "get_obs", "_observation", "_observe", "_obs", "gen_obs")
 _STATELESS = (TimeLimit, FrozenNormalize, NormalizeObservation, OwnGenerators, gym.RewardWrapper)
 
@@ -35,8 +38,15 @@ class Placement:
 
     layout: Layout
     units: SensorUnits
+    after_reset: Frozen
     attribute: str | None
     hidden_state: bool
+
+    def open(self, row: np.ndarray, seed: int) -> gym.Env:
+        """A new env in a state that shows `row`."""
+        env = self.after_reset.thaw(seed)
+        self.place(env, row)
+        return env
 
     def place(self, env: gym.Env, row: np.ndarray) -> None:
         """Put an env that has been reset into a state that shows `row`."""
@@ -59,25 +69,27 @@ def _like(old: Any, new: Any) -> Any:
 def find_placement(probes: Sequence[Probe], reach: Reach, layout: Layout, clocks: Clocks) -> Placement | None:
     """A way to set the env from an observation, if one gives the same future as the state that showed it."""
     env = reach(probes[0], 0)
-    base, units = env.unwrapped, SensorUnits(env, layout)
-    hidden = bool(getattr(base, "hidden_state", False))
-    if getattr(base, "fickle_passenger", False):  # whether Taxi's passenger will turn fickle is drawn at the reset
+    base, units, after_reset = env.unwrapped, SensorUnits(env, layout), freeze(env, ours=True)
+    # Whether Taxi's passenger will turn fickle is drawn at the reset, and shows too seldom for a probe to be sure.
+    if clocks.runs_on or after_reset is None or getattr(base, "fickle_passenger", False):
         return None
-    attribute = None
-    if not hasattr(base, "start_from"):
-        attribute = "state" if type(base).__name__ in _FROM_ANGLES else _state_attribute(probes, reach, layout, units)
-        if attribute is None:
-            return None
-    placement = Placement(layout, units, attribute, hidden)
-    if hidden:  # no side-by-side proof is possible, so the wrappers must be known to pass observations through
+    if callable(getattr(base, "start_from", None)):
+        placement = Placement(layout, units, after_reset, None, getattr(base, "hidden_state", False) is True)
+    elif (
+        attribute := "state" if type(base).__name__ in _FROM_ANGLES else _state_attribute(probes, reach, layout, units)
+    ):
+        placement = Placement(layout, units, after_reset, attribute, False)
+    else:
+        return None
+    if placement.hidden_state:  # no side-by-side proof is possible, so the wrappers must be known to keep out of it
         return placement if all(isinstance(layer, _STATELESS) for layer in layers(env)[:-1]) else None
-    if _keeps_other_state(attribute, probes, reach):
+    if _keeps_other_state(placement.attribute, probes, reach):
         return None
-    return placement if all(_proves(placement, probe, reach, clocks) for probe in probes[:4]) else None
+    trials = [(probe, step) for probe in probes[:4] for step in probe.stations]
+    return placement if all(_proves(placement, *trial, reach, clocks) for trial in trials) else None
 
 
-def _proves(placement: Placement, probe: Probe, reach: Reach, clocks: Clocks) -> bool:
-    step = len(probe.actions) // 2
+def _proves(placement: Placement, probe: Probe, step: int, reach: Reach, clocks: Clocks) -> bool:
     real, placed = reach(probe, step), reach(Probe(probe.seed + 1000, [], probe.rows, []), 0)
     try:
         placement.place(placed, probe.rows[step])
@@ -85,7 +97,7 @@ def _proves(placement: Placement, probe: Probe, reach: Reach, clocks: Clocks) ->
             clocks.restart(env)
             reseed(env, probe.seed)
         # Observations are often rounded to float32, and an unstable env magnifies that.
-        return step_alike(real, placed, probe.script(step), placement.layout, slack=1e-3)
+        return step_alike(real, placed, probe.script(step)[:_STEPS_COMPARED], placement.layout, slack=1e-3)
     except Exception:  # a wrapper changed the observation into something that the env cannot take
         return False
 
@@ -118,8 +130,8 @@ def _keeps_other_state(attribute: str | None, probes: Sequence[Probe], reach: Re
         depths.append(len(wrappers))
     if not depths:
         return False
-    stacks = [layers(reach(probe, step)) for probe in probes[:4] for step in (0, len(probe.actions))]
-    counters = {counter.attribute for counter in counters_of(max(probes, key=lambda p: len(p.actions)), reach)}
+    stacks = [layers(reach(probe, step)) for probe in probes for step in {0, *probe.stations[1:2], len(probe.actions)}]
+    counters = {counter.attribute for counter in step_counters(probes, reach)}
     harmless = {attribute, "_np_random_seed", "lastaction", "last_u", *counters}
     for depth in depths:
         states = [{n: _fingerprint(x) for n, x in vars(stack[depth]).items() if n not in harmless} for stack in stacks]
@@ -137,21 +149,26 @@ def _fingerprint(value: Any) -> Any:
         return None
 
 
-def shown_by(env: gym.Env) -> Any:
-    """The observation that the env's present state gives, or None if it cannot be rebuilt. May disturb the env."""
+def shows(env: gym.Env, row: np.ndarray, layout: Layout) -> bool:
+    """Whether the observation rebuilt from the env's present state is `row`. Asking may disturb the env."""
+    try:
+        return bool(np.allclose(layout.encode(_shown_by(env)), row, rtol=2e-7, atol=1e-12))
+    except Exception:  # the observation is made in a way that cannot be followed from outside
+        return False
+
+
+def _shown_by(env: gym.Env) -> Any:
     stack = [layer for layer in layers(env) if not is_left_out(layer)]
     base: Any = stack[-1]
     observer = next((getattr(base, name) for name in _OBSERVERS if callable(getattr(base, name, None))), None)
-    observation = observer() if observer else getattr(base, "state", None)
-    if observation is None:
-        return None
+    observation = observer() if observer else base.state
     for layer in reversed(stack[:-1]):
         if isinstance(layer, gym.ObservationWrapper):
             observation = layer.observation(copy.deepcopy(observation))
         elif isinstance(layer, FrameStackObservation):
             frames = [*list(layer.obs_queue)[:-1], observation]
             space = layer.env.observation_space
-            out = gym.vector.utils.create_empty_array(space, layer.stack_size)
+            out: Any = gym.vector.utils.create_empty_array(space, layer.stack_size)
             observation = gym.vector.utils.concatenate(space, frames, out)
         elif isinstance(layer, StackFrames):
             observation = layer.ending_with(observation)

@@ -1,10 +1,9 @@
-"""Short episodes of random actions, against which every way of restoring an env is proved."""
+"""Episodes, by the agent or at random, against which every way of restoring an env is proved."""
 
 from __future__ import annotations
 
 import copy
-import random
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +12,7 @@ import numpy as np
 
 from sverl_gym.errors import InputError
 from sverl_gym.features.layout import Layout
-from sverl_gym.randomness import global_state, set_global_state
-from sverl_gym.simulator.stack import env_name, mask_method
+from sverl_gym.simulator.stack import env_name, legal_actions
 
 
 @dataclass(frozen=True)
@@ -31,15 +29,29 @@ class Probe:
         """Every action from `step` on."""
         return self.actions[step:] + self.ending
 
+    @property
+    def stations(self) -> list[int]:
+        """An early, a middle and a late step."""
+        return sorted({-(-len(self.actions) * eighths // 8) for eighths in (1, 4, 7)})
 
-def probe(env: gym.Env, observation: Any, layout: Layout, seed: int, most_steps: int) -> Probe:
-    """Play random legal actions in an env that has just been reset with `seed`."""
-    space = copy.deepcopy(env.action_space)
+
+Player = Callable[[np.ndarray, np.ndarray | None], Any]
+"""From a row and its action mask to an action. One player plays one episode."""
+
+
+def random_player(space: gym.Space, seed: int) -> Player:
+    space = copy.deepcopy(space)
     space.seed(seed)
-    legal = mask_method(env) if isinstance(space, gym.spaces.Discrete) else None
-    rows, actions = [_read(env, layout, observation)], []
+    masked = isinstance(space, gym.spaces.Discrete)
+    return lambda row, legal: space.sample(legal.astype(np.int8)) if masked and legal is not None else space.sample()
+
+
+def probe(env: gym.Env, observation: Any, layout: Layout, seed: int, most_steps: int, player: Player) -> Probe:
+    """Play an env that has just been reset with `seed`."""
+    rows = [_read(env, layout, observation)]
+    actions: list[Any] = []
     for _ in range(most_steps):
-        action = space.sample(np.asarray(legal(), np.int8)) if legal else space.sample()
+        action = player(rows[-1], legal_actions(env))
         observation, _, terminated, truncated, _ = env.step(copy.deepcopy(action))
         if terminated or truncated:
             return Probe(seed, actions, np.array(rows), [action])
@@ -48,7 +60,7 @@ def probe(env: gym.Env, observation: Any, layout: Layout, seed: int, most_steps:
     return Probe(seed, actions, np.array(rows), [])
 
 
-def side_by_side(envs: Sequence[gym.Env], actions: Sequence[Any], layout: Layout) -> np.ndarray:
+def side_by_side(envs: Sequence[gym.Env], actions: Iterable[Any], layout: Layout) -> np.ndarray:
     """Step the envs in turn until one ends. Gives `(envs, steps, n_columns + 2)`: row, reward, and whether it ended."""
     steps = []
     for action in actions:
@@ -75,28 +87,6 @@ def _read(env: gym.Env, layout: Layout, observation: Any) -> np.ndarray:
             f"{env_name(env)} returned the observation {observation!r:.200}, which does not fit its observation "
             f"space {layout.space}. Correct the space, or the wrapper that changes observations."
         ) from error
+    if not np.isfinite(row).all():
+        raise InputError(f"{env_name(env)} returned an observation that holds NaN or infinity. They must be finite.")
     return row
-
-
-class OwnGenerators(gym.Wrapper):
-    """Gives an env that draws from `np.random` or `random` a private copy of both, to be copied and seeded with it."""
-
-    def __init__(self, env: gym.Env, seed: int) -> None:
-        super().__init__(env)
-        self.numpy = np.random.RandomState(np.random.MT19937([seed, 0, 1]))
-        self.python = random.Random(seed)
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        return self._privately(self.env.reset, seed=seed, options=options)
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        return self._privately(self.env.step, action)
-
-    def _privately(self, call: Any, *args: Any, **kwargs: Any) -> Any:
-        shared = global_state()
-        set_global_state(global_state(self.python, self.numpy))
-        try:
-            return call(*args, **kwargs)
-        finally:
-            set_global_state(global_state(), self.python, self.numpy)
-            set_global_state(shared)

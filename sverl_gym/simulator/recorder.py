@@ -9,15 +9,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
 
 from sverl_gym.errors import InputError, RestoreError
-from sverl_gym.randomness import global_state
+from sverl_gym.features.tracing import layers
+from sverl_gym.randomness import global_state, private_globals
 from sverl_gym.simulator.freezing import Frozen, freeze, freeze_for_reset
-from sverl_gym.simulator.stack import env_name, is_left_out, is_stock, layers
+from sverl_gym.simulator.replay import Replay
+from sverl_gym.simulator.stack import env_name, is_left_out, is_stock, legal_actions
 from sverl_gym.simulator.vec_envs import plain_env
 
 
-@dataclass
+@dataclass(eq=False)
 class Tape:
     """One recorded episode. `observations[t]` is what the agent saw before `actions[t]`."""
 
@@ -28,9 +32,12 @@ class Tape:
     observations: list[Any] = field(default_factory=list)
     actions: list[Any] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
-    checkpoints: dict[int, Frozen] = field(default_factory=dict)
-    """Copies at the steps that a replay could not repeat, because the env drew from a global generator."""
+    masks: list[np.ndarray | None] = field(default_factory=list)
+    draws: dict[int, Any] = field(default_factory=dict)
     terminated: bool = False
+
+    def replay(self, step: int | None = None) -> Replay:
+        return Replay(self.seed, self.options, self.actions[:step], self.before, self.draws)
 
     def snapshot(self, step: int) -> Snapshot:
         return Snapshot(self.observations[step], tape=self, step=step)
@@ -103,9 +110,10 @@ class Recorder(gym.Wrapper):
 
     def _note(self, observation: Any, globals_before: Any) -> None:
         tape = self.tapes[-1]
-        if globals_before and global_state() != globals_before and (frozen := freeze(self.env)):
-            tape.checkpoints[len(tape.observations)] = frozen.sharing(tape.before) if tape.before else frozen
+        if globals_before and global_state() != globals_before:
+            tape.draws[len(tape.observations)] = globals_before
         tape.observations.append(copy.deepcopy(observation))
+        tape.masks.append(legal_actions(self.env))
 
 
 def snapshot(env: Any, observation: Any) -> Snapshot:
@@ -124,22 +132,35 @@ def snapshot(env: Any, observation: Any) -> Snapshot:
     return Snapshot(copy.deepcopy(observation), frozen, tape, len(tape.actions) if tape else 0)
 
 
+def recorder_in(env: gym.Env) -> Recorder | None:
+    return next((layer for layer in layers(env) if isinstance(layer, Recorder)), None)
+
+
 def tapes(env: gym.Env) -> Iterator[Tape]:
     """The episodes recorded anywhere in the stack, newest first, as the outermost wrapper showed them."""
-    stack = layers(env)
-    recorder = next((layer for layer in stack if isinstance(layer, Recorder)), None)
-    if recorder is None:
-        return
-    outermost = all(is_left_out(layer) for layer in stack[: stack.index(recorder)])
-    for tape in reversed(recorder.tapes):
-        if outermost or tape.before is None:
-            yield tape
-            continue
-        again = Recorder(freeze_for_reset(env, swap=(recorder, tape.before.thaw())).thaw())
-        again.reset(seed=tape.seed, options=tape.options)
-        for action in tape.actions:
-            again.step(action)
-        yield again.tapes[0]
+    recorder = recorder_in(env)
+    return (from_outside(env, tape) for tape in reversed(recorder.tapes if recorder else ()))
+
+
+def from_outside(env: gym.Env, tape: Tape) -> Tape:
+    """The episode as `env` showed it, if a Recorder inside other wrappers of that stack recorded it."""
+    recorder = recorder_in(env)
+    outer = layers(env)[: layers(env).index(recorder)] if recorder else []
+    if all(map(is_left_out, outer)) or not recorder or tape.before is None or tape not in recorder.tapes:
+        return tape
+    twin = freeze_for_reset(env, swap=(recorder, tape.before.thaw())).thaw()
+    # The copy leaves Recorders out, so one is put back where the original stood, to check the replay by.
+    above = layers(twin)[sum(not is_left_out(layer) for layer in outer) - 1]
+    above.env = inside = Recorder(above.env)
+    again, replay = Recorder(twin), tape.replay()
+    with private_globals(0):
+        replay.act(again, replay.reset(again))
+    if not data_equivalence(inside.tapes[0].observations[-1], tape.observations[-1], exact=True):
+        raise RestoreError(
+            "A recorded episode could not be repeated through the wrappers outside the Recorder: they change actions "
+            "or draw random numbers. Make the Recorder the outermost Gymnasium wrapper."
+        )
+    return again.tapes[0]
 
 
 def _renew_world(base: Any) -> None:

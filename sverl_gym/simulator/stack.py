@@ -8,6 +8,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
 
+from sverl_gym.features.tracing import layers
+
 _WATCHERS = {
     "gymnasium": {
         "Autoreset",
@@ -24,14 +26,6 @@ _WATCHERS = {
 }
 
 
-def layers(env: gym.Env) -> list[gym.Env]:
-    """The wrappers from the outermost in, then the env itself."""
-    found = [env]
-    while isinstance(found[-1], gym.Wrapper):
-        found.append(found[-1].env)
-    return found
-
-
 def package(value: object) -> str:
     """The top-level package that defines the value's class."""
     return getattr(type(value), "__module__", "").partition(".")[0]
@@ -45,8 +39,11 @@ def is_left_out(layer: gym.Env) -> bool:
 
 
 def is_stock(env: gym.Env) -> bool:
-    """Whether every layer is a known one, which neither edits its model nor draws from its spaces."""
-    return all(package(layer) in _WATCHERS for layer in layers(env))
+    """Whether the stack runs only known code, which never edits its model or draws from spaces or global generators."""
+    *outer, base = layers(env)
+    functions = [layer.func for layer in outer if hasattr(layer, "func")]
+    known_functions = all(str(getattr(function, "__module__", "")).startswith("gymnasium.") for function in functions)
+    return package(base) == "gymnasium" and known_functions and all(package(layer) in _WATCHERS for layer in outer)
 
 
 def is_mujoco(env: gym.Env) -> bool:
@@ -56,6 +53,17 @@ def is_mujoco(env: gym.Env) -> bool:
 def mask_method(env: gym.Env) -> Callable[[], np.ndarray] | None:
     """The outermost `action_masks`, if the env has one."""
     return next((layer.action_masks for layer in layers(env) if hasattr(layer, "action_masks")), None)
+
+
+def legal_actions(env: gym.Env) -> np.ndarray | None:
+    """The env's present action mask, flat, if it has one."""
+    masks = mask_method(env)
+    return np.array(masks(), bool).ravel() if masks else None
+
+
+def kept_layers(env: gym.Env) -> tuple[str, ...]:
+    """The names of the classes that a copy of the stack consists of."""
+    return tuple(type(layer).__name__ for layer in layers(env) if not is_left_out(layer))
 
 
 def env_name(env: gym.Env) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 
 from sverl_gym.features.layout import Layout
-from sverl_gym.simulator.stack import layers
+from sverl_gym.features.tracing import layers
 from sverl_gym.simulator.vec_envs import FrozenNormalize, StackFrames
 
 
@@ -50,7 +50,8 @@ class SensorUnits:
                     self.offset, self.scale = self.offset * moments[1] + moments[0], self.scale * moments[1]
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
-        return rows * self.scale + self.offset
+        sensed = rows * self.scale + self.offset
+        return np.where(np.abs(sensed) < 2e-7 * np.abs(self.offset), 0, sensed)  # all that is left is rounding
 
 
 def _moments(layer: FrozenNormalize | NormalizeObservation) -> list:

@@ -24,7 +24,7 @@ def test_evaluate_and_the_masked_env_agree_under_evaluate_policy():
 @pytest.mark.parametrize("width", [3, 7])
 def test_twin_sensors_are_not_both_dropped(width):
     explainer = sv.Explainer(SignReader(), Signals(width, copies=1), n_states=8_000, **QUICK)
-    selection = explainer.select_features(keep=0.9, budget=20_000)
+    selection = explainer.select_features(keep=0.9, episodes=32)
     assert selection.kept in {explainer.feature_names[:1], explainer.feature_names[1:2]}
     assert selection.mean >= selection.target
     assert [len(point.kept) for point in selection.curve] == list(range(width + 1))

@@ -118,7 +118,7 @@ def test_cartpole_needs_its_pole():
 def test_an_observation_is_valued_over_its_hidden_states_and_a_snapshot_is_not():
     env = gym.make("Blackjack-v1")
     explainer = sv.Explainer(lambda hand: int(hand[0] < 17), env, **QUICK)
-    result = explainer.explain((18, 10, 0), budget=4_000)
+    result = explainer.explain((18, 10, 0), budget=8_000)
     assert abs(result.full_value + 0.24) < 4.5 * result.full_stderr + 0.01  # the known value of sticking on 18
     assert result.full_stderr < 0.05
     env.reset(seed=0)
@@ -147,3 +147,9 @@ def test_chaos_is_not_credit():
     assert first.full_stderr > 0.05
     assert np.all(np.abs(first.values - second.values) < 4.5 * np.hypot(first.stderr, second.stderr))
     assert abs(first.full_value - second.full_value) < 4.5 * np.hypot(first.full_stderr, second.full_stderr)
+
+
+def test_an_action_outside_the_box_reaches_the_env_as_it_is():
+    env = gym.wrappers.TimeLimit(Tent(), 2)
+    result = sv.explain(lambda seen: [1.25], env, [0.0, 0.0], budget=1_000, **QUICK | {"n_states": 500})
+    assert result.full_value == pytest.approx(0.25 + (3.7 * 0.25 + 1.25) % 1, abs=1e-3)

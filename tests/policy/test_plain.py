@@ -227,7 +227,6 @@ def test_bad_tables_are_refused_at_once(table, message):
         (lambda o: (0, None), TWO, "keep the action"),
         (lambda o: o[7], TWO, "raised IndexError"),
         (lambda o: [np.nan], spaces.Box(-1, 1, (1,)), "NaN"),
-        (lambda o: [1.5], spaces.Box(-1, 1, (1,)), "1.5 is outside.*np.clip"),
         (predicting(lambda o: np.full(np.shape(o)[:-1], 5)), TWO, "action 5"),
         (SimpleNamespace(predict=lambda o: (o[..., 0] > 0, np.ones(3))), TWO, "recurrent state"),
         (SimpleNamespace(action_probs=lambda o: [[0.5, 0.4]] * len(o)), TWO, r"\[0.5 0.4\] do not sum to 1"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -18,17 +19,18 @@ from sverl_gym.explainer.sampled import SampledMode
 from sverl_gym.randomness import resolve_seed
 from sverl_gym.results import EpisodeExplanation, Explanation
 from sverl_gym.rollouts.acting import View, random_actions
-from sverl_gym.rollouts.engine import LONGEST_EPISODE, Plan, World, roll_out
+from sverl_gym.rollouts.engine import Plan, World, finite_returns, roll_out
 from sverl_gym.rollouts.masking import fill_in
 from sverl_gym.simulator import Recorder, Start
+from sverl_gym.simulator.probing import probe
 from sverl_gym.simulator.recorder import Tape, tapes
-from sverl_gym.simulator.stack import is_mujoco, mask_method
+from sverl_gym.simulator.stack import is_mujoco
 from sverl_gym.simulator.vec_envs import plain_env
 from sverl_gym.workers import progress_bar
 
-_STAKES_MICROSECONDS = 15e6
+_STAKES_MICROSECONDS = 10e6
 _STEPS_TRIED = (8, 60)
-_STREAMS = (4, 16)
+_STREAMS = (4, 32)
 _OTHER_ACTIONS = 5
 _SURPRISE_DRAWS = 16
 _SURPRISE_NUMBERS = 2**26
@@ -40,20 +42,18 @@ class Stakes(NamedTuple):
     steps: np.ndarray
     values: np.ndarray
     stderr: np.ndarray
+    confirmed: np.ndarray
+    """Where the stake was not picked for being large."""
+    env_steps: int = 0
 
 
 def play(problem: Problem, seed: int) -> Tape:
     """The episode that the agent plays after a reset with this seed."""
-    env, policy = Recorder(problem.simulator.new(seed)), problem.policy
-    rng, masks = np.random.default_rng(problem.seed("episode", seed)), mask_method(env)
-    (observation, _), memory = env.reset(seed=seed), None
-    for _ in range(problem.simulator.clocks.limit or LONGEST_EPISODE):
-        legal = np.asarray(masks(), bool).reshape(1, -1) if masks else None
-        actions, memory = policy.act(problem.layout.encode_many([observation]), rng, legal, memory)
-        observation, _, terminated, truncated, _ = env.step(actions[0])
-        if terminated or truncated:
-            return env.tapes[0]
-    raise EndlessError(f"The episode had not ended after {LONGEST_EPISODE:,} steps. Wrap the env in a TimeLimit.")
+    env, patience = Recorder(problem.simulator.new(seed)), problem.simulator.clocks.patience
+    player = problem.player(problem.seed("episode", seed))
+    if not probe(env, env.reset(seed=seed)[0], problem.layout, seed, patience, player).ending:
+        raise EndlessError(f"The episode had not ended after {patience:,} steps. Wrap the env in a TimeLimit.")
+    return env.tapes[0]
 
 
 def choose_tape(problem: Problem, recorder: Any, seed: int | None, key_steps: int) -> Tape:
@@ -77,52 +77,71 @@ def solved_stakes(mode: ExactMode, states: list[State]) -> Stakes:
     if mode.model.hidden_state:
         raise ModelError("A recorded episode holds hidden state that the model averages over.")
     values = mode.solver.action_values(np.array([state.row for state in states]))
-    return Stakes(np.arange(len(states)), np.nanmax(values, 1) - np.nanmin(values, 1), np.zeros(len(states)))
-
-
-def tried_stakes(mode: SampledMode, states: list[State], locator: Locator) -> Stakes:
-    """Roll out each action, or a few of them, at as many evenly spaced steps as a fixed amount of work allows."""
-    problem, options = mode.problem, mode.problem.options
-    arena, policy = mode.fits.arena(options.gamma, options.horizon), problem.policy
-    count = policy.actions.n_outputs if policy.actions.discrete else 1 + _OTHER_ACTIONS
-    length = arena.typical + (0 if problem.simulator.copyable else len(states) / 2)
-    affordable = _STAKES_MICROSECONDS / (count * length * arena.state_cost)
-    steps = np.unique(
-        np.linspace(0, len(states) - 1, int(np.clip(affordable / _STREAMS[0], *_STEPS_TRIED))).astype(int)
+    return Stakes(
+        np.arange(len(states)),
+        np.nanmax(values, 1) - np.nanmin(values, 1),
+        np.zeros(len(states)),
+        np.ones(len(states), bool),
     )
-    streams, rng = int(np.clip(affordable / len(steps), *_STREAMS)), np.random.default_rng(problem.seed("stakes"))
-    view, tasks = locator.view([states[step] for step in steps]), []
-    for place, step in enumerate(steps):
-        tried = _alternatives(problem, view[place : place + 1], rng)
-        starts, _ = locator.starts(states[step]).draw(arena.world.value, 0, streams, rng, np.inf)
-        lanes, first = np.repeat(np.arange(streams), len(tried)), np.concatenate([tried] * streams)
-        tasks.append(
-            (starts, Plan(lanes, problem.seed("stakes", step), arena.gamma, arena.horizon, first_actions=first))
-        )
-    with progress_bar(options.progress, len(tasks), "Trying other actions") as bar:
-        seconds = 1e-6 * len(steps) * streams * count * length * arena.state_cost
-        found = problem.workers.map(_stake, [arena.world], tasks, seconds=seconds, on_result=lambda _: bar.update())
-    return Stakes(steps, *np.array(found).T)
 
 
-def _alternatives(problem: Problem, view: View, rng: np.random.Generator) -> np.ndarray:
-    policy = problem.policy
+def tried_stakes(mode: SampledMode, states: list[State], locator: Locator, key_steps: int) -> Stakes:
+    """Try other actions at as many evenly spaced steps as a fixed amount of work allows.
+
+    The largest of many noisy stakes owe much to luck, so those steps are then measured afresh, with more rollouts.
+    """
+    problem, options = mode.problem, mode.problem.options
+    arena, actions = mode.fits.arena(options.gamma, options.horizon), problem.policy.actions
+    count = actions.n_outputs if actions.discrete else 1 + _OTHER_ACTIONS
+    cost = count * (arena.typical + (0 if problem.simulator.copyable else len(states) / 2)) * arena.state_cost
+    rng = np.random.default_rng(problem.seed("stakes"))
+
+    def measure(steps: np.ndarray) -> np.ndarray:
+        streams = int(np.clip(_STAKES_MICROSECONDS / cost / len(steps), *_STREAMS))
+        view, tasks = locator.view([states[step] for step in steps]), []
+        for place, step in enumerate(steps):
+            tried = _alternatives(problem, view[place : place + 1])
+            starts, _ = locator.starts(states[step]).draw(arena.world.value, 0, streams, rng)
+            lanes, first = np.repeat(np.arange(streams), len(tried)), np.concatenate([tried] * streams)
+            tasks.append(
+                (starts, Plan(lanes, int(rng.integers(2**62)), arena.gamma, arena.horizon, first_actions=first))
+            )
+        with progress_bar(options.progress, len(tasks), "Trying other actions") as bar:
+            seconds = 1e-6 * len(steps) * streams * cost
+            found = problem.workers.map(_stake, [arena.world], tasks, seconds=seconds, on_result=lambda _: bar.update())
+        return np.array(found)
+
+    spread = int(np.clip(_STAKES_MICROSECONDS / cost / _STREAMS[0], *_STEPS_TRIED))
+    steps = np.unique(np.linspace(0, len(states) - 1, spread).astype(int))
+    found = measure(steps)
+    spent = found[:, 2].sum()
+    leading = np.argsort(-found[:, 0], kind="stable")[: 2 * key_steps]
+    if len(uncertain := leading[found[leading, 1] > 0]):
+        found[uncertain] = measure(steps[uncertain])
+        spent += found[uncertain, 2].sum()
+    return Stakes(steps, found[:, 0], found[:, 1], np.isin(np.arange(len(steps)), leading), round(spent))
+
+
+def _alternatives(problem: Problem, view: View) -> np.ndarray:
+    """Every legal action or, where they are too many, the agent's own and a few that are the same at every step."""
+    policy, rng = problem.policy, np.random.default_rng(0)
     if policy.actions.discrete:
         return policy.actions.start + (
             np.arange(policy.actions.n_outputs) if view.legal is None else np.flatnonzero(view.legal)
         )
     legal = None if view.legal is None else view.legal.repeat(_OTHER_ACTIONS, axis=0)
-    own, _ = policy.act(view.rows, rng, view.legal, view.memory)
+    own, _ = policy.act(view.rows, np.random.default_rng(1), view.legal, view.memory)
     return np.concatenate([own, random_actions(policy, _OTHER_ACTIONS, legal, rng)])
 
 
-def _stake(world: World, task: tuple[list[Start], Plan]) -> tuple[float, float]:
+def _stake(world: World, task: tuple[list[Start], Plan]) -> tuple[float, float, float]:
     """Each stream scores the best and worst actions as the other streams rank them, so that luck is not a stake."""
     starts, plan = task
-    returns = np.nan_to_num(np.asarray(roll_out(world, None, starts, plan).returns)).reshape(len(starts), -1)
+    played = roll_out(world, None, starts, plan)
+    returns = finite_returns(world, played).reshape(len(starts), -1)
     others, streams = returns.sum(axis=0) - returns, np.arange(len(starts))
     gaps = returns[streams, others.argmax(axis=1)] - returns[streams, others.argmin(axis=1)]
-    return max(float(gaps.mean()), 0.0), float(gaps.std(ddof=1) / np.sqrt(len(gaps)))
+    return max(float(gaps.mean()), 0.0), float(gaps.std(ddof=1) / np.sqrt(len(gaps))), played.steps.sum()
 
 
 def assemble(
@@ -134,12 +153,21 @@ def assemble(
     explanation: Explanation,
     stakes: Stakes | None,
     key_steps: int,
+    began: float,
 ) -> EpisodeExplanation:
-    stakes = stakes or Stakes(np.zeros(0, int), np.zeros(0), np.zeros(0))
-    sure = stakes.values - stakes.stderr
+    stakes = stakes or Stakes(np.zeros(0, int), np.zeros(0), np.zeros(0), np.zeros(0, bool))
+    sure = (stakes.values - 2 * stakes.stderr) * stakes.confirmed
     keys = tuple(sorted(int(stakes.steps[i]) for i in np.argsort(-sure, kind="stable")[:key_steps] if sure[i] > 1e-9))
     space = problem.policy.actions.space
     actions = np.array([np.reshape(action, space.shape) for action in tape.actions])
+    explanation = replace(
+        explanation,
+        cost={
+            **explanation.cost,
+            "env_steps": explanation.cost["env_steps"] + stakes.env_steps,
+            "seconds": time.perf_counter() - began,
+        },
+    )
     if explanation.action is not None:
         explanation = replace(explanation, action=actions - problem.policy.actions.start)
     return EpisodeExplanation(
@@ -151,7 +179,7 @@ def assemble(
         stakes_stderr=stakes.stderr,
         key_steps=keys,
         frames=_frames(problem, locator, {step: states[step] for step in keys}),
-        surprise=fits and _surprise(problem, fits, locator.view(states)),
+        surprise=_surprise(problem, fits, locator.view(states)) if fits else None,
         seed=tape.seed,
     )
 
@@ -164,8 +192,7 @@ def _frames(problem: Problem, locator: Locator, states: dict[int, State]) -> dic
         return {}
     frames = {}
     for step, state in states.items():
-        starts, _ = locator.starts(state).draw(problem.world.value, 0, 1, np.random.default_rng(0), np.inf)
-        env = problem.simulator.open((starts or [])[0], 0)
+        env = locator.open(state)
         env.unwrapped.render_mode = "rgb_array"
         try:
             frames[step] = np.array(env.unwrapped.render(), np.uint8)

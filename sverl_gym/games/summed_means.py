@@ -1,0 +1,100 @@
+"""Conditional means that need no draws. Each gives `(m, n_states, k)` for a request of `m` coalitions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+
+from sverl_gym.conditionals import Empirical, Marginal
+from sverl_gym.equations import Candidates, agreement, conditional_means
+from sverl_gym.features import Features
+from sverl_gym.games.targets import Target, actions_taken, at_true_state, legality_weights, mean_over_draws
+from sverl_gym.rollouts.acting import Expecting, View, expected
+from sverl_gym.rollouts.masking import split_masks, with_masks
+from sverl_gym.shapley import Request
+
+_NUMBERS_PER_PASS = 2**19
+
+
+@dataclass(frozen=True)
+class _AtStates:
+    features: Features
+    states: View
+
+    def _outputs(self, target: Target, replicate: int, view: View, state: int) -> np.ndarray:
+        """The target at other states, with the explained state's memory and action."""
+        own = self.states[state : state + 1]
+        memory, taken = (
+            None if part is None else part.repeat(len(view), axis=0)
+            for part in (own.memory, actions_taken(target, own))
+        )
+        return target(replicate, view.remembering(memory), taken)
+
+
+class CountedMeans(_AtStates):
+    """Equation 14 on the states that were visited, as exact mode has it on all of them."""
+
+    def __call__(self, target: Target, model: Empirical, request: Request) -> np.ndarray:
+        states, n_columns = self.states, self.features.layout.n_columns
+        personal = states.memory is not None or actions_taken(target, states[:1]) is not None
+
+        @cache
+        def outputs(pool: str, state: int) -> np.ndarray:
+            return self._outputs(target, request.replicate, View(*split_masks(getattr(model, pool), n_columns)), state)
+
+        def candidates(wide: np.ndarray, values: np.ndarray, weights: np.ndarray, state: int) -> Candidates:
+            rows, legal = split_masks(wide, n_columns)
+            if (legal := legality_weights(target, legal)) is not None:
+                weights = weights[:, None] * legal
+            return Candidates(agreement(rows, states.rows[state], self.features.owner), values, weights)
+
+        def reachable(state: int) -> Candidates:
+            """The explored states, and the explained one if it is not among them."""
+            own = states[state : state + 1]
+            wide, values = with_masks(own.rows, own.legal), self._outputs(target, request.replicate, own, state)
+            if (others := (model.explored[:, :n_columns] != own.rows).any(axis=1)).any():
+                wide = np.vstack([wide, model.explored[others]])
+                values = np.vstack([values, outputs("explored", state * personal)[others]])
+            return candidates(wide, values, np.ones(len(wide)), state)
+
+        def at(state: int) -> np.ndarray:
+            visited = candidates(model.states, outputs("states", state * personal), model.weights, state)
+            return conditional_means(visited, partial(reachable, state))(request.coalitions)
+
+        return at_true_state(target, np.stack([at(state) for state in range(len(states))], axis=1), states.legal)
+
+
+class ListedMeans(_AtStates):
+    """The marginal conditional, averaged over every one of its few states."""
+
+    def __call__(self, target: Target, model: Marginal, request: Request) -> np.ndarray:
+        states = self.states
+        background, masks = split_masks(model.states.astype(states.rows.dtype, copy=False), states.rows.shape[1])
+        observed, step = self.features.expand(request.coalitions), max(_NUMBERS_PER_PASS // background.size, 1)
+
+        def at(state: int, seen: np.ndarray) -> np.ndarray:
+            rows = np.where(seen[:, None], states.rows[state], background).reshape(-1, seen.shape[1])
+            legal = None
+            if masks is not None and states.legal is not None:
+                legal = np.where(np.all(seen[:, None], axis=2, keepdims=True), states.legal[state], masks).reshape(
+                    len(rows), -1
+                )
+            values = self._outputs(target, request.replicate, View(rows, legal), state)
+            values = values.reshape(len(seen), len(background), -1)
+            return mean_over_draws(values, legality_weights(target, legal), values[:, 0])
+
+        parts = [observed[first : first + step] for first in range(0, len(observed), step)]
+        means = [np.concatenate([at(state, part) for part in parts]) for state in range(len(states))]
+        return at_true_state(target, np.stack(means, axis=1), states.legal)
+
+
+class LearnedMeans(_AtStates):
+    """A surrogate's prediction, with the true output where everything is observed."""
+
+    def __call__(self, target: Target, model: Expecting, request: Request) -> np.ndarray:
+        states, observed = self.states, self.features.expand(request.coalitions)
+        means = np.stack([expected(model, states[np.full(len(observed), s)], observed) for s in range(len(states))], 1)
+        means[request.coalitions.all(axis=1)] = target(request.replicate, states, None)
+        return at_true_state(target, means, states.legal)
