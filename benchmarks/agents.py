@@ -1,0 +1,49 @@
+"""Every pretrained agent at default settings: the policy and local SVERL-P in mid-episode, and global SVERL-P."""
+
+from __future__ import annotations
+
+import numpy as np
+
+import sverl_gym as sv
+from benchmarks.harness import Pretrained, Settings, shared_agents, timed
+
+QUICK = ("dqn-MountainCar", "ppo-CartPole")
+
+
+def run(settings: Settings) -> None:
+    times, findings = [], []
+    for pretrained in shared_agents(settings, *(QUICK if settings.quick else ())):
+        explainer = sv.Explainer(pretrained.agent, pretrained.env, seed=0, progress=False)
+        fitted, fitting = timed(getattr, explainer, "fitted")
+        episode = explainer.record(0)
+        state = episode[min(len(episode) // 3, 100)]
+        policy, local = (explainer.explain(state, kind=kind) for kind in ("policy", "performance"))
+        overall = explainer.explain()
+        seconds = [result.cost["seconds"] for result in (policy, local, overall)]
+        times.append((pretrained.name, len(explainer.feature_names), fitted.name, fitting, *seconds))
+        findings.append(
+            (pretrained.name, *_returns(pretrained, explainer), *_leaders(overall), _zeros(policy, local, overall))
+        )
+        for result in (local, overall):
+            result.save(settings.out / f"{pretrained.name}-{result.scope}.json")
+    header = ["Agent", "Features", "Conditional", "Collect and fit", "Policy", "Local", "Global"]
+    settings.table("Pretrained agents at default settings, seconds", header, times)
+    header = ["Agent", "Published return", "Here", "Leads overall", "Next", "Exactly zero in all three"]
+    settings.table("Pretrained agents, returns on seeds 0 to 4 and global SVERL-P", header, findings)
+
+
+def _returns(pretrained: Pretrained, explainer: sv.Explainer) -> tuple[str, str]:
+    """The published mean return, and the one that the library's own copy of the agent and env earns."""
+    earned = np.mean([sum(explainer.record(seed)[0].tape.rewards) for seed in range(5)])
+    return f"{pretrained.mean_return:,.1f}", f"{earned:,.1f}"
+
+
+def _leaders(result: sv.Explanation) -> list[str]:
+    best = np.argsort(-result.values)[:2]
+    return [f"{result.feature_names[i]} {result.values[i]:,.0f} ± {result.stderr[i]:,.0f}" for i in best]
+
+
+def _zeros(*results: sv.Explanation) -> int:
+    return int(
+        np.all([(result.values == 0).reshape(len(result.values), -1).all(axis=1) for result in results], 0).sum()
+    )

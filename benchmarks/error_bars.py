@@ -1,0 +1,55 @@
+"""Whether the standard errors can be trusted: their coverage of the truth, and the real spread across seeds."""
+
+from __future__ import annotations
+
+import joblib
+import numpy as np
+
+from benchmarks.harness import Settings
+from benchmarks.known import known
+
+# For each domain: n_states, and each question's tolerance. Every run stops by that tolerance or by its default cap.
+DOMAINS = {
+    "FrozenLake": (32_000, {"local": 0.1, "global": 0.05, "policy": 0.02}),
+    "Taxi": (128_000, {"local": 0.05, "global": 0.1, "policy": 0.02}),
+    "Linear control": (32_000, {"global": 0.1, "policy": 0.02}),
+    "Warped linear control": (32_000, {"global": 0.1, "policy": 0.02}),
+    "CartPole": (64_000, {"global": 0.03, "policy": 0.02}),
+}
+
+
+def run(settings: Settings) -> None:
+    rows = []
+    for name in ["FrozenLake"] if settings.quick else DOMAINS:
+        seeds = range(10 if settings.quick else 50)
+        runs = joblib.Parallel(-1)(joblib.delayed(_answers)(name, seed) for seed in seeds)
+        for question in DOMAINS[name][1]:
+            values, stderr = np.array([one[question] for one in runs]).swapaxes(0, 1)
+            rows.append((name, question, *_judge(values, stderr, known(name).truth(question))))
+    header = ["Domain", "Question", "Covered by 1.96 errors, %", "Spread over stderr", "Bias, %", "Noise in that, %"]
+    settings.table(f"Error bars over {len(seeds)} seeds", header, rows)
+
+
+def _answers(name: str, seed: int) -> dict[str, np.ndarray]:
+    problem, (n_states, questions) = known(name), DOMAINS[name]
+    explainer = problem.explainer(seed, n_states=n_states)
+    results = {
+        question: problem.ask(explainer, question, tolerance=tolerance) for question, tolerance in questions.items()
+    }
+    return {question: np.array([result.values, result.stderr]) for question, result in results.items()}
+
+
+def _judge(values: np.ndarray, stderr: np.ndarray, truth: np.ndarray | None) -> tuple:
+    """Values that are always exact are left out, as they would flatter the coverage."""
+    sampled, spread = stderr.max(axis=0) > 1e-12, values.var(axis=0, ddof=1).sum()
+    ratio = float(np.sqrt(spread / np.square(stderr).mean(axis=0).sum()))
+    if truth is None:
+        return "", ratio, "", ""
+    covered = (np.abs(values - truth) <= 1.96 * stderr)[:, sampled].mean()
+    size = np.linalg.norm(truth) / 100
+    return (
+        100 * float(covered),
+        ratio,
+        float(np.linalg.norm(values.mean(0) - truth) / size),
+        float(np.sqrt(spread / len(values)) / size),
+    )
