@@ -143,7 +143,8 @@ class Explainer:
         """Explain every step of an episode: a Recorder's latest, or the one that the agent plays from `seed`.
 
         It also tries other actions along the episode, to find the `key_steps` at which the choice mattered most;
-        0 leaves that out, and `budget` does not cover it. The other options are those of `explain`, with `kind="policy"` as the default.
+        0 leaves that out, and `budget` does not cover it. The other options are those of `explain`, with
+        `kind="policy"` as the default.
         """
         question, locator = _question(True, {"kind": "policy", **options}, "explain_episode"), Locator(self._problem)
         began = time.perf_counter()

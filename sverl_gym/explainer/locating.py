@@ -107,7 +107,7 @@ class Locator:
         return self.problem.simulator.open(start, 0)
 
     def _as_the_agent_saw(self, snapshot: Snapshot) -> Snapshot:
-        """The snapshot under all the env's wrappers. One that was recorded inside some of them is played through them."""
+        """The snapshot under all the env's wrappers. One recorded inside some of them is played through them."""
         if (tape := snapshot.tape) and _lacking(self.problem, snapshot):
             if tape not in self._outer_tapes:
                 self._outer_tapes[tape] = from_outside(self.problem.live_env(), tape)

@@ -114,9 +114,9 @@ class Simulator:
         """Take a replay's actions, and check that they lead to `row`."""
         if not np.array_equal(self.layout.encode(replay.act(env, observation)), row):
             raise RestoreError(
-                f"Replaying {len(replay.actions)} steps of {self.name} did not lead back to the same observation. Something "
-                "other than step() changed the env, or it draws from a generator that cannot be controlled. Use "
-                "sv.snapshot(env, observation) at the state, and draw only from self.np_random."
+                f"Replaying {len(replay.actions)} steps of {self.name} did not lead back to the same observation. "
+                "Something other than step() changed the env, or it draws from a generator that cannot be controlled. "
+                "Use sv.snapshot(env, observation) at the state, and draw only from self.np_random."
             )
 
     def adopt(self, env: gym.Env, seed: int = 0) -> gym.Env:
