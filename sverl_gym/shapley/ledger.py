@@ -52,7 +52,11 @@ class Ledger:
     @property
     def cautious_cost(self) -> float:
         """A row's cost as first planned for. A masked agent may take far longer than usual to finish."""
-        return min(CAUTION * self.game.typical_cost, self.game.max_cost) if self.hard_budget else self.game.typical_cost
+        typical, most = self.game.typical_cost, self.game.max_cost
+        if not self.hard_budget:
+            return typical
+        # Without a bound, full caution would leave every modest budget with the fewest groups.
+        return min(CAUTION * typical, most) if most < inf else SLACK * typical
 
     @property
     def affordable_rows(self) -> int:

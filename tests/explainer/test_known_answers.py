@@ -117,7 +117,7 @@ def test_cartpole_needs_its_pole():
 
 def test_an_observation_is_valued_over_its_hidden_states_and_a_snapshot_is_not():
     env = gym.make("Blackjack-v1")
-    explainer = sv.Explainer(lambda hand: int(hand[0] < 17), env, **QUICK)
+    explainer = sv.Explainer(lambda hand: int(hand[0] < 17), env, **QUICK | {"n_states": 32_000})
     result = explainer.explain((18, 10, 0), budget=8_000)
     assert abs(result.full_value + 0.24) < 4.5 * result.full_stderr + 0.01  # the known value of sticking on 18
     assert result.full_stderr < 0.05
