@@ -8,6 +8,7 @@ import time
 from typing import Any
 from unittest import mock
 
+import joblib
 import numpy as np
 from joblib.externals.loky import get_reusable_executor
 
@@ -17,19 +18,16 @@ from sverl_agents import cartpole_ppo
 from sverl_gym.simulator.vec_envs import plain_env
 
 # Budgets in env steps.
-OVERHEAD = {"ppo-LunarLander-v3": 600_000, "trpo-Hopper-v5": 250_000}
+SMALL_JOB = {"ppo-LunarLander-v3": 500_000, "trpo-Hopper-v5": 250_000}
 LONG_JOB = 900_000
 
 
 def run(settings: Settings) -> None:
-    share = 0.15 if settings.quick else 1
-    rows = []
-    for pretrained in shared_agents(settings, *OVERHEAD):
-        explainer = sv.Explainer(
-            pretrained.agent, pretrained.env, seed=0, n_jobs=1, n_states=64_000 * share, progress=False
-        )
-        rows.append((pretrained.name, *_overhead(explainer, pretrained.env, OVERHEAD[pretrained.name] * share)))
-    header = ["Agent", "Env steps", "Seconds in all", "Inside the env's step", "Ratio"]
+    cases = [(name, budget // (4 if settings.quick else 1)) for name, budget in SMALL_JOB.items()]
+    cases = cases if settings.quick else [(name, None) for name in SMALL_JOB] + cases
+    found = joblib.Parallel(2)(joblib.delayed(_overhead)(settings, *case) for case in cases)
+    rows = [row for row in found if row]
+    header = ["Agent", "Budget", "Env steps", "Seconds in all", "Inside the env's step", "Ratio"]
     settings.table("Global SVERL-P on one core, after fitting", header, rows)
 
     agent = cartpole_ppo()
@@ -56,8 +54,12 @@ def run(settings: Settings) -> None:
     settings.table("Starting, the interpreter included", ["Command", "Seconds"], rows)
 
 
-def _overhead(explainer: sv.Explainer, env: Any, budget: float) -> tuple[int, float, float, float]:
-    kind, inside = type(plain_env(env).unwrapped), 0.0
+def _overhead(settings: Settings, name: str, budget: int | None) -> tuple | None:
+    if not (pretrained := next(shared_agents(settings, name), None)):
+        return None
+    n_states = 16_000 if settings.quick else None
+    explainer = sv.Explainer(pretrained.agent, pretrained.env, seed=0, n_jobs=1, n_states=n_states, progress=False)
+    kind, inside = type(plain_env(pretrained.env).unwrapped), 0.0
     step = kind.step
 
     def timed_step(self: Any, action: Any) -> Any:
@@ -69,8 +71,8 @@ def _overhead(explainer: sv.Explainer, env: Any, budget: float) -> tuple[int, fl
 
     explainer.fitted  # noqa: B018 - fitting is timed elsewhere
     with mock.patch.object(kind, "step", timed_step):
-        result, seconds = timed(explainer.explain, budget=int(budget))
-    return result.cost["env_steps"], seconds, inside, seconds / inside
+        result, seconds = timed(explainer.explain, budget=budget)
+    return name, budget or "default", result.cost["env_steps"], seconds, inside, seconds / inside
 
 
 def _speed_up(agent: Any, env: Any, state: Any, options: dict, seeds: int) -> tuple[float, float, float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import threading
 import time
@@ -24,6 +25,7 @@ T = TypeVar("T")
 
 _SECONDS_TO_START_WORKERS = 1.5
 _SECONDS_TO_SHARE_OUT = 0.15
+_SECONDS_BEFORE_A_BAR = 2.0
 _PARCELS_KEPT = 12
 
 # Tasks seed the global generators and share a policy, so threads of one process take turns.
@@ -168,9 +170,30 @@ def _thread_pools(*loaded: bool) -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def progress_bar(enabled: bool, total: float | None, label: str) -> tqdm:
-    """A bar that appears only once the work has taken two seconds, and leaves no trace."""
-    from tqdm.auto import tqdm
+class ProgressBar:
+    """A bar that appears only once the work has taken two seconds, and leaves no trace. Short work pays nothing."""
 
-    shape = "{l_bar}{bar}| {elapsed}<{remaining}"
-    return tqdm(total=total, desc=label, disable=not enabled, delay=2, leave=False, bar_format=shape)
+    def __init__(self, enabled: bool, total: float, label: str) -> None:
+        self.total, self.done = total, 0.0
+        self._label, self._due = label, time.perf_counter() + _SECONDS_BEFORE_A_BAR if enabled else math.inf
+        self._bar: tqdm | None = None
+
+    def update(self, amount: float = 1) -> None:
+        self.done += amount
+        if self._bar is None and time.perf_counter() > self._due:
+            from tqdm.auto import tqdm
+
+            shape = "{l_bar}{bar}| {remaining} left"
+            self._bar = tqdm(
+                total=max(self.total, self.done), initial=self.done, desc=self._label, leave=False, bar_format=shape
+            )
+        elif self._bar is not None:
+            self._bar.total = max(self.total, self.done)
+            self._bar.update(amount)
+
+    def __enter__(self) -> ProgressBar:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar is not None:
+            self._bar.close()

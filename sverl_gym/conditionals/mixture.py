@@ -120,7 +120,7 @@ class Stack(Stored):
         drawn = free + np.einsum("mbij,mbj->mbi", gains[places, chosen], scores - free)
         if not self.categorical.size:
             return drawn, np.empty(categories.shape[:3], np.intp)
-        return drawn, pick(np.moveaxis(self.components.chances[blocks, chosen], -1, 0), luck[..., 1:])
+        return drawn, pick(self.components.chances[blocks, chosen].transpose(3, 0, 1, 2), luck[..., 1:])
 
     def _choose(
         self, forms: np.ndarray, places: np.ndarray, scores: np.ndarray, categories: np.ndarray, luck: np.ndarray

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from sverl_gym.conditionals.interface import Visits
 from sverl_gym.randomness import derive_seed
-from sverl_gym.workers import Parcel, Workers, one_thread, progress_bar
+from sverl_gym.workers import Parcel, ProgressBar, Workers, one_thread
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ def fit_replicates(
     if not seconds_each:  # These models are little more than their states, which a worker would only copy.
         with one_thread():
             return [fit(*task) for task in tasks]
-    with progress_bar(progress, len(tasks), "Fitting") as bar:
+    with ProgressBar(progress, len(tasks), "Fitting") as bar:
         seconds = seconds_each * len(tasks)
         return workers.map(_fit_one, (Parcel(fit),), tasks, seconds=seconds, on_result=lambda _: bar.update())
 

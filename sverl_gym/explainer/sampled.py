@@ -32,7 +32,7 @@ from sverl_gym.rollouts.occupancy import Episodes
 from sverl_gym.rollouts.starts import OneOf, Resets, Starts, Visited
 from sverl_gym.shapley import Effects, Estimate, estimate
 from sverl_gym.simulator import Start
-from sverl_gym.workers import Parcel, progress_bar
+from sverl_gym.workers import Parcel, ProgressBar
 
 _OUTPUTS_PER_GAME = 1024
 _ROUGH_EVALUATIONS = 20_000
@@ -62,7 +62,7 @@ class SampledMode:
             return [self._by_coalition(overall, None, question, 1.0)]
         located = [locator.starts(state) for state in states]  # every state is checked before the long work
         share, answers = max(1 / len(states), _LEAST_SHARE), []
-        with progress_bar(self.problem.options.progress and len(states) > 1, len(states), "Explaining states") as bar:
+        with ProgressBar(self.problem.options.progress and len(states) > 1, len(states), "Explaining states") as bar:
             for state, starts in zip(states, located, strict=True):
                 answers.append(self._performance(Parcel(starts), locator.view([state]), question, share))
                 bar.update()
@@ -114,7 +114,7 @@ class SampledMode:
         # Coming back to the observation is coming back to the state only if the one determines the other.
         renews = placement is not None and not placement.hidden_state and not policies.noisy
 
-        with progress_bar(options.progress, rolling.budget, "Explaining") as bar:
+        with ProgressBar(options.progress, rolling.budget, "Explaining") as bar:
             trials = ActionTrials(arena, starts, legal, question.scope == "local", rolling.seed, bar.update)
             trials.begin(policies.models.groups, rolling.budget, rolling.hard_budget)
             pooled = Varying(SharedGame(policies, trials, pooled=True), players)

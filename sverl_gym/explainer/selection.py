@@ -18,7 +18,7 @@ from sverl_gym.explainer.spending import GLOBAL_MICROSECONDS, LOCAL_MICROSECONDS
 from sverl_gym.games.performance import PerformanceGame
 from sverl_gym.results import CurvePoint, Evaluation, Selection
 from sverl_gym.shapley import Means, Request, all_coalitions, estimate_means
-from sverl_gym.workers import progress_bar
+from sverl_gym.workers import ProgressBar
 
 _MOST_TRIED_IN_FULL = 5
 _CANDIDATES_PER_ROUND = 3
@@ -102,7 +102,7 @@ class SampledJudge:
     def measure(self, coalition: np.ndarray, question: Question) -> tuple[Means, int]:
         problem = self._mode.problem
         budget, seed = question.budget or LOCAL_MICROSECONDS / 2 / self._game.step_cost, problem.seed("evaluate")
-        with progress_bar(problem.options.progress, budget, "Playing episodes") as bar:
+        with ProgressBar(problem.options.progress, budget, "Playing episodes") as bar:
             self._game.on_progress = bar.update
             means = self._means(coalition[None], budget, question.budget is not None, question.tolerance, seed)
         return means, self._game.rollouts
@@ -130,7 +130,7 @@ def check_keep(keep: float) -> None:
 def select(judge: Judge, keep: float, progress: bool) -> Selection:
     """Find a good set of each size, then confirm them on fresh episodes from the smallest that seems to do."""
     varying = judge.varying
-    with progress_bar(progress, int(varying.sum()) + 2, "Selecting features") as bar:
+    with ProgressBar(progress, int(varying.sum()) + 2, "Selecting features") as bar:
         in_full = varying.sum() <= (10 if judge.method == "exact" else _MOST_TRIED_IN_FULL)
         sets = _best_of_all(judge, varying) if in_full else _drop_in_turn(judge, varying, bar.update)
         # The search favours sets that were lucky, so the curve and the choice rest on other episodes.

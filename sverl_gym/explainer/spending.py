@@ -12,7 +12,7 @@ from sverl_gym.games.performance import PerformanceGame
 from sverl_gym.games.predictions import PredictionGame
 from sverl_gym.rollouts.acting import View
 from sverl_gym.shapley import Effects, Estimate, estimate, estimate_effects
-from sverl_gym.workers import progress_bar
+from sverl_gym.workers import ProgressBar
 
 # Default budgets, in nominal microseconds of one core. They are turned into env steps or evaluations.
 GLOBAL_MICROSECONDS = 100e6
@@ -56,14 +56,14 @@ def solve(
     """The Shapley values of `varying`, which is played through `game`, and the effects if they were asked for."""
     if question.effects and spending.hard_budget:
         spending = replace(spending, budget=spending.budget / 2)
-    with progress_bar(progress, spending.budget, "Explaining") as bar:
+    with ProgressBar(progress, spending.budget, "Explaining") as bar:
         game.on_progress = bar.update
 
         def replan(spent: float, planned: float) -> None:
-            bar.total = max(planned, spent, bar.n, 1)
+            bar.total = planned
 
         found = varying.widen(estimate(varying, estimator=question.estimator, on_round=replan, **vars(spending)))
-        bar.total = bar.n + spending.budget
+        bar.total = bar.done + spending.budget
         return found, measure_effects(varying, spending) if question.effects else None
 
 

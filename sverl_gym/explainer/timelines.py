@@ -26,7 +26,7 @@ from sverl_gym.simulator.probing import probe
 from sverl_gym.simulator.recorder import Tape, tapes
 from sverl_gym.simulator.stack import is_mujoco
 from sverl_gym.simulator.vec_envs import plain_env
-from sverl_gym.workers import progress_bar
+from sverl_gym.workers import ProgressBar
 
 _STAKES_MICROSECONDS = 10e6
 _STEPS_TRIED = (8, 60)
@@ -106,7 +106,7 @@ def tried_stakes(mode: SampledMode, states: list[State], locator: Locator, key_s
             tasks.append(
                 (starts, Plan(lanes, int(rng.integers(2**62)), arena.gamma, arena.horizon, first_actions=first))
             )
-        with progress_bar(options.progress, len(tasks), "Trying other actions") as bar:
+        with ProgressBar(options.progress, len(tasks), "Trying other actions") as bar:
             seconds = 1e-6 * len(steps) * streams * cost
             found = problem.workers.map(_stake, [arena.world], tasks, seconds=seconds, on_result=lambda _: bar.update())
         return np.array(found)

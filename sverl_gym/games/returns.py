@@ -15,7 +15,7 @@ from sverl_gym.rollouts.acting import View
 from sverl_gym.rollouts.engine import Plan, Played, World, finite_returns, roll_out
 from sverl_gym.rollouts.occupancy import Episodes
 from sverl_gym.rollouts.starts import revisit
-from sverl_gym.workers import progress_bar
+from sverl_gym.workers import ProgressBar
 
 _TRIAL_MICROSECONDS = 20e6
 _MOST_FITTED_ROWS = 8000
@@ -105,7 +105,7 @@ def regress_returns(
         (group, plan, derive_seed(seed, index), recur, min(max(states, 16), len(group.rows) // 2) * (kind == "q"))
         for index, group in enumerate(groups)
     ]
-    with progress_bar(progress, len(tasks), "Learning values") as bar:
+    with ProgressBar(progress, len(tasks), "Learning values") as bar:
         fits = arena.workers.map(_fit, [arena.world], tasks, seconds=0.2 * len(tasks), on_result=lambda _: bar.update())
     return RegressedTarget(world.policy, kind, fits)
 

@@ -13,7 +13,7 @@ from sverl_gym.features import Features
 from sverl_gym.games.targets import Target, actions_taken, at_true_state, legality_weights, mean_over_draws
 from sverl_gym.rollouts.acting import Expecting, View, expected
 from sverl_gym.rollouts.masking import split_masks, with_masks
-from sverl_gym.shapley import Request
+from sverl_gym.shapley import Request, all_coalitions
 
 _NUMBERS_PER_PASS = 2**19
 
@@ -70,24 +70,41 @@ class ListedMeans(_AtStates):
     """The marginal conditional, averaged over every one of its few states."""
 
     def __call__(self, target: Target, model: Marginal, request: Request) -> np.ndarray:
-        states = self.states
+        states, n = self.states, len(self.features)
         background, masks = split_masks(model.states.astype(states.rows.dtype, copy=False), states.rows.shape[1])
-        observed, step = self.features.expand(request.coalitions), max(_NUMBERS_PER_PASS // background.size, 1)
+        bits, count = 1 << np.arange(n), len(background)
+        codes = request.coalitions @ bits
 
-        def at(state: int, seen: np.ndarray) -> np.ndarray:
-            rows = np.where(seen[:, None], states.rows[state], background).reshape(-1, seen.shape[1])
+        def at(state: int) -> np.ndarray:
+            # Observing a feature changes nothing in a background state that has the same reading, so several
+            # coalitions may give the same spliced state. Each is evaluated once.
+            differs = ~agreement(background, states.rows[state], self.features.owner) @ bits
+            pairs = (codes[:, None] & (differs if masks is None else -1)) * count + np.arange(count)
+            needed = np.zeros(2**n * count, bool)
+            needed[pairs] = True
+            coalitions, donors = np.divmod(np.flatnonzero(needed), count)
             legal = None
             if masks is not None and states.legal is not None:
-                legal = np.where(np.all(seen[:, None], axis=2, keepdims=True), states.legal[state], masks).reshape(
-                    len(rows), -1
-                )
-            values = self._outputs(target, request.replicate, View(rows, legal), state)
-            values = values.reshape(len(seen), len(background), -1)
-            return mean_over_draws(values, legality_weights(target, legal), values[:, 0])
+                legal = np.where(coalitions[:, None] == 2**n - 1, states.legal[state], masks[donors])
+            values = np.concatenate(
+                [evaluate(state, coalitions, donors, legal, first) for first in range(0, len(donors), step)]
+            )
+            places = (needed.cumsum() - 1).take(pairs)
+            weights = legality_weights(target, None if legal is None else legal[places])
+            table = values.take(places, axis=0)
+            return mean_over_draws(table, weights, table[:, 0])
 
-        parts = [observed[first : first + step] for first in range(0, len(observed), step)]
-        means = [np.concatenate([at(state, part) for part in parts]) for state in range(len(states))]
-        return at_true_state(target, np.stack(means, axis=1), states.legal)
+        def evaluate(
+            state: int, coalitions: np.ndarray, donors: np.ndarray, legal: np.ndarray | None, first: int
+        ) -> np.ndarray:
+            part = slice(first, first + step)
+            rows = np.where(
+                observed.take(coalitions[part], axis=0), states.rows[state], background.take(donors[part], axis=0)
+            )
+            return self._outputs(target, request.replicate, View(rows, None if legal is None else legal[part]), state)
+
+        observed, step = self.features.expand(all_coalitions(n)), max(_NUMBERS_PER_PASS // background.shape[1], 1)
+        return at_true_state(target, np.stack([at(state) for state in range(len(states))], axis=1), states.legal)
 
 
 class LearnedMeans(_AtStates):

@@ -63,7 +63,7 @@ def legality_weights(target: Target, legal: np.ndarray | None) -> np.ndarray | N
 def mean_over_draws(values: np.ndarray, weights: np.ndarray | None, otherwise: np.ndarray) -> np.ndarray:
     """The mean of `(..., draws, k)` over the draws, or `otherwise` where none has any weight."""
     if weights is None:
-        return values[..., 0, :] if values.shape[-2] == 1 else values.mean(axis=-2, dtype=float)
+        return values[..., 0, :] if values.shape[-2] == 1 else np.full(values.shape[-2], 1 / values.shape[-2]) @ values
     weights = weights.reshape(values.shape)
     counts = weights.sum(axis=-2)
     return np.where(counts > 0, (values * weights).sum(axis=-2) / np.maximum(counts, 1), otherwise)

@@ -221,8 +221,10 @@ class _Actor:
         return self.observed[lanes] | ~back[:, None] if back.any() else None
 
     def _sample_blind_states(self, step: int, lanes: np.ndarray, rows: np.ndarray, observed: np.ndarray) -> None:
-        """Keeps one state in 61, on a lattice over lanes and steps."""
-        chosen = np.flatnonzero(lanes % 61 == 17 * step % 61)
+        """Keeps one lane in 13, and only at one step in five if all are blind."""
+        if self.plan.scope == "global" and (step + self.plan.seed) % 5:
+            return
+        chosen = np.flatnonzero(lanes % 13 == step % 13)
         chosen = chosen[~observed[chosen].all(axis=1)]
         if len(chosen):
             self.played.blind_rows.append(rows[chosen])

@@ -15,7 +15,7 @@ from sverl_gym.randomness import SharedGenerator, derive_seed, private_globals
 from sverl_gym.rollouts.acting import View, random_actions
 from sverl_gym.rollouts.engine import World, lockstep
 from sverl_gym.rollouts.masking import with_masks
-from sverl_gym.workers import Parcel, Workers, progress_bar
+from sverl_gym.workers import Parcel, ProgressBar, Workers
 
 MOST_BYTES = 2**31
 """The most memory that visited states may take."""
@@ -128,7 +128,8 @@ class Occupancy:
             if len(enough):
                 ends = np.cumsum([len(batch.lengths) for batch in self._batches])
                 return Episodes.join(self._batches[: ends.searchsorted((enough[0] + 1) * multiple) + 1])
-            count = max(1, int(np.ceil((states - lengths.sum()) / lengths.mean() / size)))
+            # A few to spare, as a last batch on its own would leave the other workers idle.
+            count = max(1, int(np.ceil(1.06 * (states - lengths.sum()) / lengths.mean() / size)))
             self._extend([size] * count, "Collecting states", 1e-6 * count * size * lengths.mean() * self.state_cost)
 
     def distinct_states(self, most: int) -> np.ndarray:
@@ -146,7 +147,7 @@ class Occupancy:
     def _extend(self, sizes: list[int], label: str, seconds: float) -> None:
         done = len(self._batches)
         tasks = [(derive_seed(self._seed, done + index), size, self._at_random) for index, size in enumerate(sizes)]
-        with progress_bar(self._progress, len(tasks), label) as bar:
+        with ProgressBar(self._progress, len(tasks), label) as bar:
             self._batches += self._workers.map(
                 _play_batch, [self._parcel], tasks, seconds=seconds, on_result=lambda _: bar.update()
             )

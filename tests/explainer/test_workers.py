@@ -153,3 +153,15 @@ def test_ctrl_c_stops_and_leaves_no_workers():
 def test_importing_the_package_or_asking_for_help_loads_no_torch():
     code = "import sys, sverl_gym.cli as c, sverl_gym as sv; sv.Explainer; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_bar_shows_on_long_work_only(capsys, monkeypatch):
+    def explain(**options):
+        sv.explain(SignReader(), Signals(), n_states=500, budget=2_000, n_jobs=1, **options)
+        return capsys.readouterr().err
+
+    monkeypatch.setattr(workers, "_SECONDS_BEFORE_A_BAR", 10**6)
+    assert explain() == ""
+    monkeypatch.setattr(workers, "_SECONDS_BEFORE_A_BAR", 0)
+    assert "Explaining" in explain()
+    assert explain(progress=False) == ""
