@@ -56,7 +56,8 @@ def run(settings: Settings) -> None:
 def _measure(name: str, growth: int, seed: int) -> dict[str, tuple[float, float, float]]:
     """For each question: the squared error over the truth's squared norm, the env steps and the seconds."""
     problem, (states, steps, questions) = known(name), DOMAINS[name]
-    explainer = problem.explainer(1000 * growth + seed, n_states=states * growth)
+    conditional = "auto" if name == "Linear control" else "empirical"
+    explainer = problem.explainer(1000 * growth + seed, n_states=states * growth, conditional=conditional)
     _, fitting = timed(getattr, explainer, "fitted")
     asked = [(question, "auto") for question in questions]
     if question := WITH_EACH_ESTIMATOR.get(name):

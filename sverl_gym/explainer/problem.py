@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import cloudpickle
 import gymnasium as gym
 import numpy as np
 
@@ -75,6 +76,7 @@ class Problem:
             return policy
         known = self.simulator.sample_rows if self.logged is None else self.logged[:64]
         rows = np.resize(known, (64, self.layout.n_columns))
+        _refuse_hidden_memory(policy, rows[:61])
         policy.outputs(rows[:1])  # the first call may do more
         return replace(policy, cost=python_microseconds(lambda: policy.outputs(rows)) / len(rows) + 0.5)
 
@@ -137,6 +139,20 @@ class Problem:
                 "agent would see observations in the wrong units and fail. Pass the normalised env, as in "
                 "VecNormalize.load('vecnormalize.pkl', DummyVecEnv([lambda: env])), or use --vecnormalize."
             )
+
+
+def _refuse_hidden_memory(policy: Policy, rows: np.ndarray) -> None:
+    """An agent has a memory if a second asking changes its answers, and does so in the same way for each new copy."""
+    if not policy.portable:
+        return
+    copies = (cloudpickle.loads(cloudpickle.dumps(policy)) for _ in range(2))
+    one, other = (np.array([copy.outputs(rows) for _ in range(2)]) for copy in copies)
+    if np.array_equal(one, other) and not np.array_equal(*one):
+        raise InputError(
+            f"The agent ({policy.name}) remembers something between calls, as a controller with an integral term "
+            "does. Many episodes are played at once, which would mix their memories. Move the memory into the "
+            "observation with a wrapper, so that the action depends on the observation alone."
+        )
 
 
 def _make(env: Any) -> tuple[Any, Factory | None]:
