@@ -14,6 +14,7 @@ from sverl_gym.conditionals.empirical import distinct
 from sverl_gym.errors import InputError
 from sverl_gym.explainer.options import Options
 from sverl_gym.features import find_actions, find_features, find_layout, read_states
+from sverl_gym.games.returns import discounted_sums, padded_rewards
 from sverl_gym.policy import Policy, make_policy
 from sverl_gym.randomness import derive_seed
 from sverl_gym.rollouts.engine import World
@@ -123,8 +124,6 @@ class Problem:
         scales = reward_scales(self.env)
         if len(scales) == 1 or self.logged is not None or not self.policy.has_value:
             return scales[0]
-        from sverl_gym.games.returns import discounted_sums, padded_rewards
-
         episodes = self.occupancy.pilot
         table, places = padded_rewards(episodes)
         returns = discounted_sums(table, self.policy.gamma or 1.0)[places]

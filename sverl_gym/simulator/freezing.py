@@ -8,12 +8,9 @@ from __future__ import annotations
 
 import copy
 import copyreg
-import hashlib
 import io
 import pickle
-import random
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,10 +22,11 @@ from gymnasium.utils import EzPickle
 
 from sverl_gym.errors import RestoreError
 from sverl_gym.features.tracing import layers
+from sverl_gym.simulator.displays import holds_picture, is_display, is_surface, reduce_surface
+from sverl_gym.simulator.generators import GENERATORS, seeded
 from sverl_gym.simulator.stack import env_name, is_left_out, is_stock, kept_layers, package
 
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-_SETTINGS = (int, float, str, np.generic, np.ndarray, gym.Space, EnvSpec, *_GENERATORS)
+_SETTINGS = (int, float, str, np.generic, np.ndarray, gym.Space, EnvSpec, *GENERATORS)
 _PLAIN_SPACES = (gym.spaces.Box, gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary)
 _UNUSED = np.random.default_rng(0)
 """Stands in for a generator that has not been made yet, and would seed itself from the system on first use."""
@@ -112,66 +110,15 @@ def freeze_as_new(env: gym.Env, factory: Factory | None, swap: tuple[gym.Env, gy
         return None
 
 
-def reseed(env: gym.Env, seed: int) -> None:
-    """Restart the env's generators in place, so that whatever else holds one follows."""
-    spaces = [] if is_stock(env) else [env.action_space.np_random, env.observation_space.np_random]
-    for index, generator in enumerate(generators(env) + spaces):
-        fresh = _seeded(generator, seed, index)
-        if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = fresh.bit_generator.state
-        elif isinstance(generator, np.random.RandomState):
-            generator.set_state(fresh.get_state())
-        else:
-            generator.setstate(fresh.getstate())
-
-
-def generators(env: gym.Env) -> list[Any]:
-    """The distinct generators that the layers hold, themselves or in a helper object."""
-    return list({id(found): found for layer in layers(env) for found in _generators_in(layer, depth=2)}.values())
-
-
-def _generators_in(holder: object, depth: int) -> Iterator[Any]:
-    for value in getattr(holder, "__dict__", {}).values():
-        if isinstance(value, _GENERATORS):
-            yield value
-        elif depth > 1 and not isinstance(value, gym.Env | gym.Space | type) and package(value) != "builtins":
-            yield from _generators_in(value, depth - 1)
-
-
-def _seeded(generator: Any, seed: int | None, index: int) -> Any:
-    """A generator of the same kind, started from the seed, or without one, carrying on from the same state."""
-    if isinstance(generator, np.random.Generator):
-        kind: Any = type(generator.bit_generator)
-        source = kind(_Hashed(seed or 0, index))
-        if seed is None:
-            source.state = generator.bit_generator.state
-        return np.random.Generator(source)
-    if seed is None:
-        return copy.deepcopy(generator)
-    if isinstance(generator, np.random.RandomState):
-        return np.random.RandomState(np.random.MT19937([seed, index + 1]))
-    return random.Random(seed * 1009 + index)
-
-
-class _Hashed(np.random.bit_generator.ISeedSequence):
-    """Seeds a generator from a hash. A SeedSequence would take as long as the rest of a copy."""
-
-    def __init__(self, seed: int, index: int) -> None:
-        self.key = f"{seed} {index}".encode()
-
-    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> np.ndarray:
-        return np.frombuffer(hashlib.shake_128(self.key).digest(n_words * np.dtype(dtype).itemsize), dtype).copy()
-
-
 def _own_space(space: Any, seed: int | None, index: int) -> gym.Space:
     """A space with a generator of its own, which shares its bounds with the others."""
     own: Any = object.__new__(type(space))
-    vars(own).update(vars(space), _np_random=_seeded(space.np_random, seed, index))
+    vars(own).update(vars(space), _np_random=seeded(space.np_random, seed, index))
     return own
 
 
 _COPIERS: dict[str, Callable[[Any, int | None, int], Any]] = {
-    "seed": _seeded,
+    "seed": seeded,
     "space": _own_space,
     "copy": lambda value, *_: copy.copy(value),
 }
@@ -195,7 +142,7 @@ class _Writer(cloudpickle.Pickler):
         self.env, self.ours, self.maker, self.swap = env, ours, maker, swap
         self.base = (swap[1] if swap else env).unwrapped
         self.stock = is_stock(env)
-        self.shows_pictures = any(_holds_picture(layer.observation_space) for layer in layers(env))
+        self.shows_pictures = any(holds_picture(layer.observation_space) for layer in layers(env))
         tabular = any(kind.__module__.startswith("gymnasium.envs.toy_text") for kind in type(self.base).__mro__)
         self.table = getattr(self.base, "P", None) if tabular else None
         self.parts: list[tuple[str, Any]] = []
@@ -226,20 +173,20 @@ class _Writer(cloudpickle.Pickler):
         if value is self.base and self.maker:
             state = {name: x for name, x in self._state(value).items() if isinstance(x, _SETTINGS)}
             return *self.maker, {**state, "render_mode": self._render_mode(value)}, None, None, _set_attributes
-        if package(value) == "pygame" and type(value).__name__ == "Surface":
-            return _surface, (sys.modules["pygame"].image.tobytes(value, "RGBA"), value.get_size())
+        if is_surface(value):
+            return reduce_surface(value)
         if self._is_written_by_attributes(value):
             return copyreg.__newobj__, (type(value),), self._state(value), None, None, _set_attributes  # type: ignore[attr-defined]
         return super().reducer_override(value)
 
     def _part(self, value: Any) -> tuple[str, Any] | None:
-        if isinstance(value, _GENERATORS):
-            return "seed", _seeded(value, None, 0)
+        if isinstance(value, GENERATORS):
+            return "seed", seeded(value, None, 0)
         if isinstance(value, type | EnvSpec) or value is self.table or (self.stock and isinstance(value, gym.Space)):
             return "share", value
         if type(value) in _PLAIN_SPACES:
             space = copy.copy(value)
-            space._np_random = _seeded(value._np_random or _UNUSED, None, 0)
+            space._np_random = seeded(value._np_random or _UNUSED, None, 0)
             return "space", space
         if package(value) == "mujoco" and type(value).__name__ in ("MjModel", "MjData"):
             if self.stock and type(value).__name__ == "MjModel":
@@ -254,7 +201,7 @@ class _Writer(cloudpickle.Pickler):
 
     def _state(self, value: Any) -> dict[str, Any]:
         canvas = self.shows_pictures and not self.stock and getattr(self.base, "render_mode", None) != "human"
-        state = {name: None if _is_display(name, x, canvas) else x for name, x in vars(value).items()}
+        state = {name: None if is_display(name, x, canvas) else x for name, x in vars(value).items()}
         if value is self.base and not self.stock:  # spaces that the class holds would be shared with the caller
             state = {
                 name: getattr(value, name)
@@ -266,7 +213,7 @@ class _Writer(cloudpickle.Pickler):
         if "render_mode" in state:
             state["render_mode"] = self._render_mode(value)
         if (value is self.base or isinstance(value, gym.Space)) and state.get("_np_random") is None:
-            state["_np_random"] = _seeded(_UNUSED, None, 0)
+            state["_np_random"] = seeded(_UNUSED, None, 0)
         return state
 
     def _render_mode(self, value: Any) -> str | None:
@@ -277,32 +224,6 @@ class _Writer(cloudpickle.Pickler):
             return True
         self.arrays.append(bytes(buffer.raw()))
         return False
-
-
-def _holds_picture(space: gym.Space) -> bool:
-    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        return any(map(_holds_picture, space.spaces.values() if isinstance(space.spaces, Mapping) else space.spaces))
-    return sum(side >= 16 for side in space.shape or ()) >= 2
-
-
-def _is_display(name: str, value: Any, keep_canvas: bool) -> bool:
-    """Whether an attribute serves only to draw. With `keep_canvas`, observations may be drawn on its surfaces."""
-    sample = (
-        next(iter(value.values() if isinstance(value, dict) else value), None)
-        if type(value) in (list, tuple, dict)
-        else value
-    )
-    if package(sample) == "pygame":
-        return type(sample).__name__ in ("Clock", "Font", "Sound") or (
-            type(sample).__name__ == "Surface" and not keep_canvas
-        )
-    return name == "viewer" or package(sample) in ("pyglet", "matplotlib")
-
-
-def _surface(pixels: bytes, size: tuple[int, int]) -> Any:
-    import pygame
-
-    return pygame.image.frombytes(pixels, size, "RGBA")
 
 
 def _maker(base: gym.Env, factory: Factory | None) -> tuple | None:

@@ -15,8 +15,8 @@ from gymnasium.wrappers import FrameStackObservation, NormalizeObservation, Time
 from sverl_gym.features.layout import Layout
 from sverl_gym.features.tracing import layers
 from sverl_gym.simulator.clocks import Clocks, Reach, step_counters
-from sverl_gym.simulator.freezing import Frozen, freeze, reseed
-from sverl_gym.simulator.own_generators import OwnGenerators
+from sverl_gym.simulator.freezing import Frozen, freeze
+from sverl_gym.simulator.generators import OwnGenerators, reseed
 from sverl_gym.simulator.probing import Probe, step_alike
 from sverl_gym.simulator.stack import is_left_out, package
 from sverl_gym.simulator.units import SensorUnits

@@ -16,7 +16,8 @@ from sverl_gym.randomness import global_state
 from sverl_gym.simulator.clocks import LONGEST_EPISODE, find_clocks
 from sverl_gym.simulator.cost import nominal_microseconds
 from sverl_gym.simulator.fleet import CartPoleFleet
-from sverl_gym.simulator.freezing import Factory, Frozen, freeze, freeze_as_new, freeze_for_reset, generators, reseed
+from sverl_gym.simulator.freezing import Factory, Frozen, freeze, freeze_as_new, freeze_for_reset
+from sverl_gym.simulator.generators import generators, reseed
 from sverl_gym.simulator.placing import find_placement, shows
 from sverl_gym.simulator.probing import Player, Probe, probe, random_player, side_by_side, step_alike
 from sverl_gym.simulator.simulator import Simulator

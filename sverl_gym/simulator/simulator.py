@@ -13,8 +13,8 @@ from sverl_gym.errors import RestoreError
 from sverl_gym.features.layout import Layout
 from sverl_gym.simulator.clocks import Clocks
 from sverl_gym.simulator.fleet import CartPoleFleet, Fleet
-from sverl_gym.simulator.freezing import Frozen, freeze, reseed
-from sverl_gym.simulator.own_generators import OwnGenerators
+from sverl_gym.simulator.freezing import Frozen, freeze
+from sverl_gym.simulator.generators import OwnGenerators, reseed
 from sverl_gym.simulator.placing import Placement, shows
 from sverl_gym.simulator.replay import Replay
 from sverl_gym.simulator.units import hold_statistics
