@@ -8,30 +8,30 @@ import numpy as np
 from benchmarks.harness import Settings
 from benchmarks.known import known
 
-# For each domain: n_states, and each question's tolerance. Every run stops by that tolerance or by its default cap.
+# For each domain: the seeds, n_states, and each question's tolerance. Runs stop by it, or at the default cap.
 DOMAINS = {
-    "FrozenLake": (32_000, {"local": 0.1, "global": 0.05, "policy": 0.02}),
-    "Taxi": (128_000, {"local": 0.05, "global": 0.1, "policy": 0.02}),
-    "Linear control": (32_000, {"global": 0.1, "policy": 0.02}),
-    "Warped linear control": (32_000, {"global": 0.1, "policy": 0.02}),
-    "CartPole": (64_000, {"global": 0.03, "policy": 0.02}),
+    "FrozenLake": (200, 32_000, {"local": 0.1, "global": 0.05, "policy": 0.02}),
+    "Taxi": (50, 128_000, {"local": 0.05, "global": 0.1, "policy": 0.02}),
+    "Linear control": (50, 32_000, {"global": 0.1, "policy": 0.02}),
+    "Warped linear control": (50, 32_000, {"global": 0.1, "policy": 0.02}),
+    "CartPole": (50, 64_000, {"global": 0.03, "policy": 0.02}),
 }
 
 
 def run(settings: Settings) -> None:
     rows = []
     for name in ["FrozenLake"] if settings.quick else DOMAINS:
-        seeds = range(10 if settings.quick else 50)
+        seeds = range(10 if settings.quick else DOMAINS[name][0])
         runs = joblib.Parallel(-1)(joblib.delayed(_answers)(name, seed) for seed in seeds)
-        for question in DOMAINS[name][1]:
+        for question in DOMAINS[name][2]:
             values, stderr = np.array([one[question] for one in runs]).swapaxes(0, 1)
-            rows.append((name, question, *_judge(values, stderr, known(name).truth(question))))
-    header = ["Domain", "Question", "Covered by 1.96 errors, %", "Spread over stderr", "Bias, %", "Noise in that, %"]
-    settings.table(f"Error bars over {len(seeds)} seeds", header, rows)
+            rows.append((name, question, len(seeds), *_judge(values, stderr, known(name).truth(question))))
+    header = ["Domain", "Question", "Seeds", "Covered by 1.96 errors, %", "Spread over stderr", "Bias, %", "Noise in that, %"]
+    settings.table("Error bars", header, rows)
 
 
 def _answers(name: str, seed: int) -> dict[str, np.ndarray]:
-    problem, (n_states, questions) = known(name), DOMAINS[name]
+    problem, (_, n_states, questions) = known(name), DOMAINS[name]
     explainer = problem.explainer(seed, n_states=n_states)
     results = {
         question: problem.ask(explainer, question, tolerance=tolerance) for question, tolerance in questions.items()

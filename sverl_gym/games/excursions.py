@@ -184,7 +184,7 @@ def refine(
         affordable = trials.affordable()
         wanted = affordable if tolerance is None else _streams_wanted(trials, solve(False), tolerance)
         if min(wanted, affordable) <= trials.streams // 16:
-            return _first_output(solve(True))
+            return _combined(solve(True))
         trials.add(min(wanted, affordable))
     return None
 
@@ -202,13 +202,14 @@ def _rollout_error(estimate: Estimate) -> np.ndarray:
     return standard_error(estimate.deviations[..., 0] - estimate.deviations[..., 1])
 
 
-def _first_output(estimate: Estimate) -> Estimate:
+def _combined(estimate: Estimate) -> Estimate:
+    """The values from the pooled rollouts, which a return's ratio biases least, with the errors from the groups."""
     sampling = np.hypot(estimate.sampling_stderr[:, 1], _rollout_error(estimate)[:-2])
     return replace(
         estimate,
-        values=estimate.values[:, :1],
-        base=estimate.base[:1],
-        full=estimate.full[:1],
+        values=estimate.values[:, 1:],
+        base=estimate.base[1:],
+        full=estimate.full[1:],
         deviations=estimate.deviations[..., :1],
         sampling_stderr=np.minimum(sampling[:, None], estimate.stderr[:, :1]),
     )
