@@ -115,5 +115,6 @@ def _reaching(moves: sparse.csr_array, targets: np.ndarray) -> np.ndarray:
 
 def _for_c_routines(matrix: sparse.sparray) -> sparse.csr_array:
     """SciPy's graph search and factorisation want 32-bit indices and no repeated entries."""
-    entries = matrix.tocoo()
+    entries = matrix.tocoo(copy=True)
+    entries.sum_duplicates()
     return sparse.csr_array((entries.data, (entries.row.astype(np.int32), entries.col.astype(np.int32))), matrix.shape)
