@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import uuid
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -123,12 +124,15 @@ class Workers:
                     yield index, result
 
 
-def _dispatch(calls: list[Any], n_jobs: int) -> Any:
+def _dispatch(calls: list[Any], n_jobs: int) -> Iterator[Any]:
     import joblib
 
     backend, _ = joblib.parallel.get_active_backend()
     return_as = "generator_unordered" if backend.supports_return_generator else "list"
-    return joblib.Parallel(n_jobs, return_as=return_as, batch_size=1, max_nbytes=None)(calls)
+    with warnings.catch_warnings():
+        # joblib replaces a worker that has grown by 300 MB, as one that held a MuJoCo fleet has. No work is lost.
+        warnings.filterwarnings("ignore", "A worker stopped while some jobs were given")
+        yield from joblib.Parallel(n_jobs, return_as=return_as, batch_size=1, max_nbytes=None)(calls)
 
 
 def _work(
