@@ -79,7 +79,7 @@ class Workers:
     ) -> Iterator[tuple[int, T]]:
         for index, task in enumerate(tasks):
             left = len(tasks) - index
-            if left > 1 and self._pays(seconds * left / len(tasks)):
+            if left > 1 and self._pays(seconds * left / len(tasks), shared):
                 yield from self._spread(function, shared, dict(list(enumerate(tasks))[index:]))
                 return
             began = time.perf_counter()
@@ -90,14 +90,20 @@ class Workers:
             seconds = took * len(tasks)
             yield index, result
 
-    def _pays(self, seconds: float) -> bool:
+    def _pays(self, seconds: float, shared: Sequence[Parcel]) -> bool:
         if self.n_jobs == 1 or seconds < _SECONDS_TO_SHARE_OUT:
             return False
         import joblib
 
         if joblib.effective_n_jobs(self.n_jobs) == 1:
             return False
-        return self._started or seconds + self._seconds_alone / 2 > _SECONDS_TO_START_WORKERS
+        if self._started:
+            return True
+        work = seconds + self._seconds_alone / 2
+        if work <= _SECONDS_TO_START_WORKERS:
+            return False
+        # A worker that has to import torch takes about three times as long to start.
+        return work > 3 * _SECONDS_TO_START_WORKERS or not any(b"torch" in parcel.packed for parcel in shared)
 
     def _spread(
         self, function: Callable[..., T], shared: Sequence[Parcel], pending: dict[int, Any]
