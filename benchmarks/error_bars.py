@@ -26,7 +26,15 @@ def run(settings: Settings) -> None:
         for question in DOMAINS[name][2]:
             values, stderr = np.array([one[question] for one in runs]).swapaxes(0, 1)
             rows.append((name, question, len(seeds), *_judge(values, stderr, known(name).truth(question))))
-    header = ["Domain", "Question", "Seeds", "Covered by 1.96 errors, %", "Spread over stderr", "Bias, %", "Noise in that, %"]
+    header = [
+        "Domain",
+        "Question",
+        "Seeds",
+        "Covered by 1.96 errors, %",
+        "Spread over stderr",
+        "Bias, %",
+        "Noise in that, %",
+    ]
     settings.table("Error bars", header, rows)
 
 

@@ -33,13 +33,14 @@ class Settings:
 
         columns = min(len(panels), 4)
         rows = -(-len(panels) // columns)
-        figure = Figure(figsize=(max(4 * columns, 6), 3.4 * rows + 0.3), layout="constrained")
+        figure = Figure(figsize=(max(4 * columns, 6), 4.2 * rows + 0.3), layout="constrained")
         figure.suptitle(title)
         for place, (name, curves) in enumerate(panels.items(), start=1):
             ax = figure.add_subplot(rows, columns, place, title=name, xlabel=cost, ylabel=error)
             for label, (costs, errors) in curves.items():
                 ax.loglog(costs, errors, marker="o", label=label)
-            ax.legend(fontsize=7)
+            ax.tick_params(axis="x", which="minor", labelbottom=False)
+            ax.legend(fontsize=7, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.2))
         figure.savefig(self._path(title, ".png"), dpi=100)
 
     def _path(self, title: str, suffix: str) -> Path:

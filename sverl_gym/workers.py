@@ -190,7 +190,7 @@ class ProgressBar:
 
     def update(self, amount: float = 1) -> None:
         self.done += amount
-        if self._bar is None and time.perf_counter() > self._due:
+        if self._bar is None and self.done < self.total and time.perf_counter() > self._due:
             from tqdm.auto import tqdm
 
             shape = "{l_bar}{bar}| {remaining} left"

@@ -55,9 +55,11 @@ class Locator:
 
     def checked(self, state: State) -> State:
         problem, snapshot = self.problem, state.snapshot
-        if snapshot and snapshot.tape and snapshot.tape.terminated and snapshot.step == len(snapshot.tape.actions):
-            raise _terminal(problem, state.row)
-        if is_terminal_observation(problem.env, problem.layout.decode(problem.units(state.row))):
+        if snapshot and snapshot.tape:  # a recording knows, whatever a faulty sensor may read
+            terminal = snapshot.tape.terminated and snapshot.step == len(snapshot.tape.actions)
+        else:
+            terminal = is_terminal_observation(problem.env, problem.layout.decode(problem.units(state.row)))
+        if terminal:
             raise _terminal(problem, state.row)
         return state
 
