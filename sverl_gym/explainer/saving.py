@@ -69,8 +69,8 @@ class Saved:
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Saved:
         try:
-            with np.load(os.path.expanduser(path), allow_pickle=False) as file:
-                arrays = dict(file)
+            with open(os.path.expanduser(path), "rb") as file, np.load(file, allow_pickle=False) as archive:
+                arrays = dict(archive)
             header = json.loads(str(arrays.pop("header")))
             if header["format"] != FORMAT:
                 raise ValueError(f"it holds a {header['format']}")

@@ -21,7 +21,7 @@ from sverl_gym.cli.loading import ALGORITHMS, load_agent
 from sverl_gym.errors import InputError
 from sverl_gym.randomness import global_state
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 
 
 def generators():

@@ -32,7 +32,7 @@ def gridworld():
     )
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")  # those come from collecting other tests' garbage
 @pytest.mark.parametrize("n", [2, 111])
 @pytest.mark.parametrize(
     ("kind", "make"),

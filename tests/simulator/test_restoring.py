@@ -157,6 +157,7 @@ def test_copies_write_no_logs(tmp_path):
     before = (tmp_path / "log.monitor.csv").read_text()
     assert sv.check(lambda observation: 0, env).mean_return > 5
     assert (tmp_path / "log.monitor.csv").read_text() == before
+    env.close()
 
 
 class OwnGenerator(Signals):
