@@ -11,6 +11,7 @@ import numpy as np
 from sverl_gym.conditionals.interface import Visits
 from sverl_gym.conditionals.storage import Stored
 from sverl_gym.errors import TooLargeError
+from sverl_gym.features.layout import row_bytes
 
 MOST_INDEX_BYTES = 2**26
 _CHUNK_BYTES = 2**20
@@ -67,9 +68,8 @@ class Empirical(Stored):
 
 def distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct rows and how often each occurs. Comparing them as bytes is ten times as fast as `axis=0`."""
-    rows = np.ascontiguousarray(rows + rows.dtype.type(0))  # Adding zero turns -0.0 into 0.0.
-    _, first, counts = np.unique(rows.view(f"V{rows.strides[0]}"), return_index=True, return_counts=True)
-    return rows[first], counts
+    _, first, counts = np.unique(row_bytes(rows), return_index=True, return_counts=True)
+    return rows[first] + 0, counts
 
 
 def index_bytes(states: np.ndarray) -> int:

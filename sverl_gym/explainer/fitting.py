@@ -15,11 +15,12 @@ from sverl_gym.explainer.options import DEFAULT_TOLERANCE
 from sverl_gym.explainer.problem import Problem
 from sverl_gym.features import Columns
 from sverl_gym.games.returns import regress_returns
-from sverl_gym.games.setting import GROUPS, Arena, Models
+from sverl_gym.games.setting import Arena, Models
 from sverl_gym.games.targets import AgentTarget, Target
 from sverl_gym.rollouts.acting import View
 from sverl_gym.rollouts.masking import split_masks, with_masks
 from sverl_gym.rollouts.occupancy import MOST_BYTES, Episodes
+from sverl_gym.shapley.design import GROUPS
 from sverl_gym.workers import Parcel
 
 _EXPLORED_FOR_CONSTANTS = 1000

@@ -14,10 +14,10 @@ from sverl_gym.errors import InputError, RestoreError
 from sverl_gym.explainer.problem import Problem
 from sverl_gym.features import read_state
 from sverl_gym.features.tracing import layers
-from sverl_gym.games.setting import GROUPS
 from sverl_gym.rollouts.acting import View
 from sverl_gym.rollouts.occupancy import Episodes
 from sverl_gym.rollouts.starts import OneOf, Starts, Visited, recall
+from sverl_gym.shapley.design import GROUPS
 from sverl_gym.simulator import Snapshot, Start
 from sverl_gym.simulator.endings import has_terminated, is_terminal_observation
 from sverl_gym.simulator.recorder import Tape, from_outside, tapes

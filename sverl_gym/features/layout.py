@@ -165,6 +165,11 @@ class Layout:
         return np.dtype(np.float64 if np.dtype(np.float64) in dtypes or large.any() else np.float32)
 
 
+def row_bytes(rows: np.ndarray) -> np.ndarray:
+    """Each row as one value of raw bytes, to sort, search or hash by. Adding zero turns -0.0 into 0.0."""
+    return np.ascontiguousarray(rows + 0).view(f"V{rows.shape[1] * rows.itemsize}").ravel()
+
+
 def _leaves(space: spaces.Space, path: Path) -> Iterator[tuple[Path, spaces.Space]]:
     if isinstance(space, spaces.Dict):
         for key, child in space.spaces.items():

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sverl_gym.conditionals.interface import thin
+from sverl_gym.features.layout import row_bytes
 from sverl_gym.games.setting import Arena
 from sverl_gym.policy import Policy
 from sverl_gym.randomness import derive_seed, private_globals
@@ -60,8 +61,7 @@ class _Regression:
 
 
 def _keys(inputs: np.ndarray) -> np.ndarray:
-    rows = np.ascontiguousarray(inputs, np.float32) + np.float32(0)
-    return rows.view(f"V{4 * rows.shape[1]}").ravel()
+    return row_bytes(inputs.astype(np.float32))
 
 
 @dataclass(frozen=True)

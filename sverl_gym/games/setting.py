@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from sverl_gym.shapley.design import GROUPS
 from sverl_gym.workers import Parcel, Workers
-
-GROUPS = 16
-"""How many independent groups of rollouts are kept when one fit serves them all."""
 
 
 @dataclass(frozen=True)

@@ -136,13 +136,11 @@ class Occupancy:
         """The distinct states seen, with their masks, once doubling the effort finds no more or `most` is reached."""
         found, states = 0, min(2_000, most)
         while True:
-            rows, _ = distinct(self.at_least(states).visits().rows)
+            seen = self.at_least(states).visits().rows
+            rows, _ = distinct(seen)
             if len(rows) == found or states >= most:
                 return rows
-            found, states = len(rows), min(max(2 * states, self._collected(states) + 1), most)
-
-    def _collected(self, states: int) -> int:
-        return len(self.at_least(states).rows)
+            found, states = len(rows), min(max(2 * states, len(seen) + 1), most)
 
     def _extend(self, sizes: list[int], label: str, seconds: float) -> None:
         done = len(self._batches)

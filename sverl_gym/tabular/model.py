@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from sverl_gym.errors import ModelError, TooLargeError
+from sverl_gym.features.layout import row_bytes
 from sverl_gym.tabular.rules import Rules
 
 ENDED = -1
@@ -167,5 +168,5 @@ def _normalised(probs: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 def row_keys(rows: np.ndarray) -> list[bytes]:
-    """Equal rows get equal keys. Adding zero turns -0.0 into 0.0."""
-    return np.ascontiguousarray(rows + 0).view(f"V{rows.shape[1] * rows.itemsize}").ravel().tolist()
+    """Equal rows get equal keys."""
+    return row_bytes(rows).tolist()
