@@ -9,7 +9,7 @@ from sverl_agents import OptimalAgent
 from tests.toys import Balancer, Signals, SignReader, assert_near
 
 QUICK = {"seed": 0, "n_jobs": 1, "progress": False, "n_states": 2_000}
-VERSION_1 = Path(__file__).parents[1] / "data" / "explainer-v1.npz"
+VERSION_1 = Path(__file__).parents[1] / "data" / "v1" / "first.npz"
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from sverl_gym.results import Explanation, Result, Selection, storage
 from tests.results import samples
 
 RESULTS = samples.one_of_each()
-VERSION_1 = Path(__file__).parents[1] / "data" / "explanation-v1.json"
+VERSION_1 = Path(__file__).parents[1] / "data" / "v1" / "first.json"
 
 
 def assert_same(first, second):
