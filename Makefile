@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: demo test lint benchmarks
 
@@ -17,16 +17,26 @@ lint: .venv/development
 	$(BIN)/lint-imports
 
 # For example: make benchmarks ARGS="--quick --agents path/to/agents"
-benchmarks: .venv/development
+benchmarks: .venv/benchmarks
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/library: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) .
+	$(INSTALL) --editable .
 	touch $@
 
-.venv/development: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev]"
+# Box2D is built from source, by swig. pip's isolated builds cannot run the swig that pip installs.
+.venv/box2d: constraints.txt | $(BIN)/python
+	$(INSTALL) swig setuptools
+	PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation box2d-py
+	touch $@
+
+.venv/development: pyproject.toml .venv/box2d
+	$(INSTALL) --editable ".[dev]"
 	touch $@ .venv/library
+
+.venv/benchmarks: .venv/development
+	$(INSTALL) --editable ".[benchmarks]"
+	touch $@

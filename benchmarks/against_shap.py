@@ -1,7 +1,5 @@
 """Against shap, on the one question that both answer: the marginal policy game, with the same 100 background rows."""
 
-from __future__ import annotations
-
 import warnings
 from collections import defaultdict
 from collections.abc import Callable

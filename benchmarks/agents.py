@@ -1,7 +1,5 @@
 """Every pretrained agent at default settings: the policy and local SVERL-P in mid-episode, and global SVERL-P."""
 
-from __future__ import annotations
-
 import numpy as np
 
 import sverl_gym as sv

@@ -1,7 +1,5 @@
 """Every conditional, by error and CPU time: against known values, on held-out states, and on pure noise."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

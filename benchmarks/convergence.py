@@ -1,7 +1,5 @@
 """Sampled against exact: how the error falls as the visited states and the budget grow together."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 import joblib

@@ -1,7 +1,5 @@
 """The rollout engine's overhead, the gain from a second core, and the time to start."""
 
-from __future__ import annotations
-
 import subprocess
 import sys
 import time

@@ -1,7 +1,5 @@
 """Whether the standard errors can be trusted: their coverage of the truth, and the real spread across seeds."""
 
-from __future__ import annotations
-
 import joblib
 import numpy as np
 

@@ -1,7 +1,5 @@
 """Exact mode: the paper's figures, Taxi, Minesweeper, Mastermind, and how soon a job that is too large is refused."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import resource

@@ -1,7 +1,5 @@
 """What every benchmark uses: its settings, the pretrained agents, a stopwatch, tables and plots."""
 
-from __future__ import annotations
-
 import json
 import re
 import time
@@ -75,7 +73,7 @@ def shared_agents(settings: Settings, *names: str) -> Iterator[Pretrained]:
             yield Pretrained(entry["folder"], agent, env, entry["mean_return"])
 
 
-def timed(function: Callable[..., T], *args: Any, **kwargs: Any) -> tuple[T, float]:
+def timed[T](function: Callable[..., T], *args: Any, **kwargs: Any) -> tuple[T, float]:
     """The function's result, and the seconds that it took by the wall clock."""
     began = time.perf_counter()
     result = function(*args, **kwargs)

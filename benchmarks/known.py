@@ -1,7 +1,5 @@
 """Problems whose true Shapley values are known: by exact mode, or in closed form."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Against the approximation algorithm of the paper's Section 6, written out literally, with the same conditional."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Time and memory at ten times the usual budget, states and features. Each case runs in a process of its own."""
 
-from __future__ import annotations
-
 import multiprocessing
 import re
 from pathlib import Path

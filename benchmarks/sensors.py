@@ -1,7 +1,5 @@
 """Whether the answers hold up: dropped sensors under `evaluate_policy`, chaos, and a planted fault."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import gymnasium as gym

@@ -3,19 +3,14 @@
 Names are imported on first use, so that importing the package costs nothing.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
 from sverl_gym.errors import EndlessError, InputError, ModelError, RestoreError, SverlError, TooLargeError
-
-if TYPE_CHECKING:
-    from sverl_gym import plots
-    from sverl_gym.explainer.checking import check
-    from sverl_gym.explainer.explainer import Explainer, explain
-    from sverl_gym.explainer.wrapper import MaskFeatures
-    from sverl_gym.reporting import report
-    from sverl_gym.results import CheckReport, EpisodeExplanation, Evaluation, Explanation, Selection, shapley_values
-    from sverl_gym.simulator import Recorder, Snapshot, snapshot
+lazy import sverl_gym.plots as plots
+lazy from sverl_gym.explainer.checking import check
+lazy from sverl_gym.explainer.explainer import Explainer, explain
+lazy from sverl_gym.explainer.wrapper import MaskFeatures
+lazy from sverl_gym.reporting import report
+lazy from sverl_gym.results import CheckReport, EpisodeExplanation, Evaluation, Explanation, Selection, shapley_values
+lazy from sverl_gym.simulator import Recorder, Snapshot, snapshot
 
 __version__ = "0.1.0"
 
@@ -42,25 +37,3 @@ __all__ = [
     "shapley_values",
     "snapshot",
 ]
-
-_MODULES = {
-    "explainer.checking": ("check",),
-    "explainer.explainer": ("Explainer", "explain"),
-    "explainer.wrapper": ("MaskFeatures",),
-    "reporting": ("report",),
-    "results": ("CheckReport", "EpisodeExplanation", "Evaluation", "Explanation", "Selection", "shapley_values"),
-    "simulator": ("Recorder", "Snapshot", "snapshot"),
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name == "plots":
-        return import_module("sverl_gym.plots")
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(import_module(f"sverl_gym.{module}"), name)
-    raise AttributeError(f"module 'sverl_gym' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__

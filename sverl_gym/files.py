@@ -1,13 +1,12 @@
-"""Writing files so that a failure leaves the old file whole."""
-
-from __future__ import annotations
+"""What the saved formats share: writes that leave the old file whole if they fail, and the names of fields."""
 
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import Field, fields
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 
 @contextmanager
@@ -25,3 +24,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def stored_fields(record: Any) -> dict[str, Field]:
+    """A dataclass's fields by their names in a file. A field that is renamed keeps its old name as `stored_as`."""
+    return {field.metadata.get("stored_as", field.name): field for field in fields(record)}

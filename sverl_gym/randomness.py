@@ -1,7 +1,5 @@
 """Seeds that do not depend on scheduling, common random numbers, and a guard on the global generators."""
 
-from __future__ import annotations
-
 import random
 import sys
 import zlib
@@ -71,7 +69,8 @@ def set_global_state(state: tuple[Any, Any]) -> None:
     """Undo `global_state`."""
     name, keys, *rest = state[1]
     random.setstate(state[0])
-    _NUMPY_GLOBAL.set_state((name, np.frombuffer(keys, np.uint32).tolist(), *rest))
+    legacy: Any = (name, np.frombuffer(keys, np.uint32).tolist(), *rest)
+    _NUMPY_GLOBAL.set_state(legacy)
 
 
 @contextmanager

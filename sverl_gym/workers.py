@@ -1,8 +1,7 @@
 """Running independent tasks here or in joblib workers, with the same numbers either way."""
 
-from __future__ import annotations
-
 import math
+import pickle
 import sys
 import threading
 import time
@@ -12,17 +11,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
-import cloudpickle
 from threadpoolctl import ThreadpoolController
+lazy import joblib
+lazy from tqdm.auto import tqdm
 
 from sverl_gym.errors import InputError
-
-if TYPE_CHECKING:
-    from tqdm import tqdm
-
-T = TypeVar("T")
+from sverl_gym.pickling import dumps
 
 _SECONDS_TO_START_WORKERS = 1.5
 _SECONDS_TO_SHARE_OUT = 0.15
@@ -43,7 +39,7 @@ class Parcel:
 
     @cached_property
     def packed(self) -> bytes:
-        return cloudpickle.dumps(self.value)
+        return dumps(self.value)
 
 
 class Workers:
@@ -57,7 +53,7 @@ class Workers:
         self._seconds_alone = 0.0
         self._started = False
 
-    def map(
+    def map[T](
         self,
         function: Callable[..., T],
         shared: Sequence[Parcel],
@@ -74,7 +70,7 @@ class Workers:
                 on_result(result)
         return [results[index] for index in range(len(tasks))]
 
-    def _run(
+    def _run[T](
         self, function: Callable[..., T], shared: Sequence[Parcel], tasks: Sequence[Any], seconds: float
     ) -> Iterator[tuple[int, T]]:
         for index, task in enumerate(tasks):
@@ -93,8 +89,6 @@ class Workers:
     def _pays(self, seconds: float, shared: Sequence[Parcel]) -> bool:
         if self.n_jobs == 1 or seconds < _SECONDS_TO_SHARE_OUT:
             return False
-        import joblib
-
         if joblib.effective_n_jobs(self.n_jobs) == 1:
             return False
         if self._started:
@@ -105,12 +99,10 @@ class Workers:
         # A worker that has to import torch takes about three times as long to start.
         return work > 3 * _SECONDS_TO_START_WORKERS or not any(b"torch" in parcel.packed for parcel in shared)
 
-    def _spread(
+    def _spread[T](
         self, function: Callable[..., T], shared: Sequence[Parcel], pending: dict[int, Any]
     ) -> Iterator[tuple[int, T]]:
         """Send the parcels with one task per worker, and again only when a worker says that it lacks them."""
-        import joblib
-
         self._started = True
         n_workers = joblib.effective_n_jobs(self.n_jobs)
         tokens = [parcel.token for parcel in shared]
@@ -131,8 +123,6 @@ class Workers:
 
 
 def _dispatch(calls: list[Any], n_jobs: int) -> Iterator[Any]:
-    import joblib
-
     backend, _ = joblib.parallel.get_active_backend()
     return_as = "generator_unordered" if backend.supports_return_generator else "list"
     with warnings.catch_warnings():
@@ -141,13 +131,13 @@ def _dispatch(calls: list[Any], n_jobs: int) -> Iterator[Any]:
         yield from joblib.Parallel(n_jobs, return_as=return_as, batch_size=1, max_nbytes=None)(calls)
 
 
-def _work(
+def _work[T](
     function: Callable[..., T], tokens: list[str], packed: dict[str, bytes], index: int, task: Any
 ) -> tuple[int, set[str], T | None]:
     with _turn:
         for token in tokens:
             if token not in _received and token in packed:
-                _received[token] = cloudpickle.loads(packed[token])
+                _received[token] = pickle.loads(packed[token])
             if token in _received:
                 _received.move_to_end(token)
         while len(_received) > _PARCELS_KEPT:
@@ -191,8 +181,6 @@ class ProgressBar:
     def update(self, amount: float = 1) -> None:
         self.done += amount
         if self._bar is None and self.done < self.total and time.perf_counter() > self._due:
-            from tqdm.auto import tqdm
-
             shape = "{l_bar}{bar}| {remaining} left"
             self._bar = tqdm(
                 total=max(self.total, self.done), initial=self.done, desc=self._label, leave=False, bar_format=shape

@@ -1,7 +1,5 @@
 """A Mastermind agent for boards that are too large to solve."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import gymnasium as gym

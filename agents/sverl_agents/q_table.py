@@ -1,7 +1,5 @@
 """Agents that act on a table of action values: value iteration and Q-learning."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 
@@ -12,6 +10,7 @@ from gymnasium import spaces
 from sverl_gym.errors import EndlessError, InputError
 from sverl_gym.features.layout import Layout
 from sverl_gym.simulator.stack import mask_method
+lazy from sverl_gym.tabular import Model, Rules, explore
 
 _TIE = 1e-10
 _SETTLED = 1e-14
@@ -58,8 +57,6 @@ class OptimalAgent(QTableAgent):
     """
 
     def __init__(self, env: gym.Env | str, gamma: float = 1.0) -> None:
-        from sverl_gym.tabular import Model, Rules, explore
-
         env = _private_copy(env, gamma)
         layout = Layout(env.observation_space)
         model = Model(Rules(env, layout))

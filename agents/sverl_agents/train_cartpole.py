@@ -1,7 +1,5 @@
 """The recipe of `cartpole_ppo`: `python -m sverl_agents.train_cartpole [FILE]`. It takes about a minute on one core."""
 
-from __future__ import annotations
-
 import argparse
 import io
 import zipfile

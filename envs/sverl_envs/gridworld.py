@@ -1,12 +1,11 @@
 """Shortest-path gridworlds from a text layout."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+lazy from scipy.ndimage import label
 
 from sverl_envs.tabular_env import State, TabularEnv, Transition, as_state, require_counts
 from sverl_gym.errors import InputError
@@ -75,8 +74,6 @@ class Gridworld(TabularEnv):
 
 def random_layout(width: int = 10, height: int = 10, blocks: int = 20, seed: int | None = None) -> str:
     """Random blocks and one random goal, as in Gridworld-D. Every square with a path to the goal is a start."""
-    from scipy.ndimage import label
-
     require_counts(width=width, height=height)
     if not 0 <= blocks <= width * height - 2:
         raise InputError(f"A {width}x{height} grid has room for 0 to {width * height - 2} blocks; got {blocks}.")

@@ -1,13 +1,12 @@
 """Linear control: a continuous domain whose Shapley values are known in closed form."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+lazy from scipy.linalg import block_diag, solve_discrete_are, solve_discrete_lyapunov
 
 from sverl_gym.shapley import all_coalitions
 
@@ -51,8 +50,6 @@ def block_plant(index: int) -> Plant:
 
 def _random_plant(rng: np.random.Generator) -> Plant:
     """A damped random rotation under correlated noise, with its optimal regulator."""
-    from scipy.linalg import solve_discrete_are, solve_discrete_lyapunov
-
     dynamics = 0.85 * np.linalg.qr(rng.standard_normal((BLOCK, BLOCK)))[0]
     control = rng.standard_normal((BLOCK, _ACTIONS_PER_BLOCK)) * rng.permutation([1, 0.7, 0.4, 0.2])[:, None]
     noise = 0.3 * np.eye(BLOCK) + 0.3 * rng.standard_normal((BLOCK, BLOCK))
@@ -65,8 +62,6 @@ def _random_plant(rng: np.random.Generator) -> Plant:
 @cache
 def whole_plant(n_features: int) -> Plant:
     """The first blocks, side by side."""
-    from scipy.linalg import block_diag
-
     if n_features not in range(BLOCK, _MOST_FEATURES + 1, BLOCK):
         raise ValueError(f"n_features must be a multiple of {BLOCK} up to {_MOST_FEATURES}; got {n_features!r}.")
     blocks = [vars(block_plant(index)).values() for index in range(n_features // BLOCK)]

@@ -4,9 +4,8 @@ The occupancy is Gaussian, so a filled-in state is linear in the true one, plus 
 recursion of second moments.
 """
 
-from __future__ import annotations
-
 import numpy as np
+lazy from scipy.linalg import block_diag
 
 from sverl_envs.linear_control import BLOCK, EFFORT, TIME_LIMIT, Plant, Sensors, block_plant, whole_plant
 from sverl_gym.shapley import exact_values
@@ -14,8 +13,6 @@ from sverl_gym.shapley import exact_values
 
 def policy_values(observation: np.ndarray, *, warped: bool = False) -> np.ndarray:
     """Shapley values `(n_features, n_actions)` of the action at an observation (Eq. 8)."""
-    from scipy.linalg import block_diag
-
     blocks = []
     for index, x in enumerate(Sensors(len(observation), warped).invert(observation).reshape(-1, BLOCK)):
         plant = block_plant(index)

@@ -1,7 +1,5 @@
 """Mastermind, as in FastSVERL (Beechey and Şimşek, 2025). A set of codes is a Python integer, one bit for each."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from functools import cache, lru_cache
 from itertools import product

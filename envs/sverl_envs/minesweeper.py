@@ -1,7 +1,5 @@
 """Minesweeper of any size. A set of cells is a Python integer, with one bit for each cell."""
 
-from __future__ import annotations
-
 from collections import Counter
 from functools import cache, lru_cache
 from itertools import combinations
@@ -14,7 +12,7 @@ from gymnasium import spaces
 from sverl_envs.tabular_env import BoardEnv, Outcome, State, Transition, as_state, require_counts
 from sverl_gym.errors import InputError, TooLargeError
 
-Shape = tuple[int, int]
+type Shape = tuple[int, int]
 UNOPENED = -1
 _MINE_REWARD = -20.0
 _MOST_LAYOUTS = 2_000

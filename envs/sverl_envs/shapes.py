@@ -4,8 +4,6 @@ Each step shows a fresh point of a shape, and pays 1 for naming the point's labe
 the cells of a fine grid, so every conditional is a sum over cells.
 """
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any
 

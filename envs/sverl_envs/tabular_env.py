@@ -1,22 +1,19 @@
 """What the paper's domains share: a Gymnasium env that plays by its own transition model."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from sverl_gym.errors import InputError
 
-State = tuple[int, ...]
-Outcome = tuple[State, float, bool]
+type State = tuple[int, ...]
+type Outcome = tuple[State, float, bool]
 """The next observation, the reward, and whether the episode is over."""
-Transition = tuple[float, State, float, bool]
+type Transition = tuple[float, State, float, bool]
 """A probability and its outcome."""
 
-_Option = TypeVar("_Option", bound=tuple)
 _CELL_PIXELS = 40
 _FILLS = {".": "white", "#": "dimgray", "?": "silver", "G": "palegreen", "A": "gold"}
 
@@ -76,7 +73,7 @@ class TabularEnv(gym.Env):
     def _play(self, action: int) -> Outcome:
         return self._draw(self.transitions(self.state, action))[1:]
 
-    def _draw(self, options: Sequence[_Option]) -> _Option:
+    def _draw[Option: tuple](self, options: Sequence[Option]) -> Option:
         """One of the options, each of which starts with its probability."""
         left = self.np_random.random() if len(options) > 1 else 0
         for option in options:

@@ -1,7 +1,5 @@
 """Tic-Tac-Toe against a minimax opponent."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any
 

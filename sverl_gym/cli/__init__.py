@@ -1,7 +1,5 @@
 """The `sverl` command. Nothing heavy is imported until the arguments have been read."""
 
-from __future__ import annotations
-
 import os
 import sys
 import warnings
@@ -10,6 +8,7 @@ from typing import Any
 
 from sverl_gym.cli.arguments import parse
 from sverl_gym.errors import SverlError
+lazy from sverl_gym.cli import commands
 
 __all__ = ["main"]
 
@@ -20,8 +19,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            from sverl_gym.cli import commands
-
             getattr(commands, arguments.command)(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:

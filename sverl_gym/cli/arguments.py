@@ -1,7 +1,5 @@
 """The commands' options and help. An option that is not given stays None, and the library's default applies."""
 
-from __future__ import annotations
-
 import argparse
 import ast
 import re
@@ -21,12 +19,15 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         prog="sverl",
         description="Find out which observation features a reinforcement-learning agent depends on.",
         epilog=f"Start with `sverl demo`. {PICKLE_WARNING}",
+        suggest_on_error=True,
     )
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, purpose: str, epilog: str | None = None) -> argparse.ArgumentParser:
         usage = f"sverl {name} MODEL.zip --env ID [options]" if epilog else None
-        sub = commands.add_parser(name, help=purpose, description=purpose, usage=usage, epilog=epilog)
+        sub = commands.add_parser(
+            name, help=purpose, description=purpose, usage=usage, epilog=epilog, suggest_on_error=True
+        )
         sub.add_argument("--traceback", action="store_true", help="show where an error came from")
         return sub
 
@@ -137,7 +138,7 @@ def _literal(text: str) -> Any:
     """A Python value if the text is one, and otherwise the text."""
     try:
         return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except ValueError, SyntaxError:
         return _WORDS.get(text.lower(), text)
 
 

@@ -1,7 +1,5 @@
 """What each command does, given its parsed arguments."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import sys
@@ -9,11 +7,15 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+lazy from matplotlib.figure import Figure
+
 import sverl_gym as sv
 from sverl_gym.cli import outputs
 from sverl_gym.cli.loading import load_agent
 from sverl_gym.cli.state_option import normalized, parse_state
 from sverl_gym.errors import InputError, RestoreError
+lazy from sverl_agents import cartpole_ppo
+lazy from sverl_gym.cli.paper import run
 
 _EXPLAINER_OPTIONS = "method conditional features n_states gamma horizon deterministic seed n_jobs progress device"
 _QUESTION_OPTIONS = "kind scope start estimator budget tolerance effects"
@@ -59,10 +61,6 @@ def demo(_: Namespace) -> None:
         "Explaining a PPO agent for CartPole: first overall, then at a rare state where the pole is falling.",
         flush=True,
     )
-    from matplotlib.figure import Figure
-
-    from sverl_agents import cartpole_ppo
-
     explainer = sv.Explainer(cartpole_ppo(), "CartPole-v1", seed=0)
     figure, results = Figure(figsize=(11, 3), layout="constrained"), []
     for state, ax in zip((None, DEMO_STATE), figure.subplots(1, 2), strict=True):
@@ -75,8 +73,6 @@ def demo(_: Namespace) -> None:
 
 
 def paper(arguments: Namespace) -> None:
-    from sverl_gym.cli.paper import run
-
     run(Path(arguments.output).expanduser())
 
 

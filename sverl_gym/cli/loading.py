@@ -1,7 +1,5 @@
 """Opening a saved Stable-Baselines3 agent with its env. These files hold pickles, which can run code when loaded."""
 
-from __future__ import annotations
-
 import base64
 import importlib
 import io
@@ -17,9 +15,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+lazy from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sverl_gym.errors import InputError, SverlError
 from sverl_gym.randomness import private_globals
+lazy from sverl_gym.policy.sb3 import check_spaces
 
 _CORE = ("A2C", "DDPG", "DQN", "PPO", "SAC", "TD3")
 _CONTRIB = ("ARS", "CrossQ", "MaskablePPO", "QRDQN", "RecurrentPPO", "TQC", "TRPO")
@@ -98,7 +98,7 @@ def _read_settings(file: Path) -> tuple[dict[str, Any], bool]:
             settings = json.loads(archive.read("data"))
             system = archive.read("system_info.txt").decode() if "system_info.txt" in archive.namelist() else ""
         from_gym = "'gym." in settings["observation_space"][":type:"]
-    except (zipfile.BadZipFile, KeyError, ValueError, TypeError):
+    except zipfile.BadZipFile, KeyError, ValueError, TypeError:
         raise InputError(f"{file} is not a Stable-Baselines3 model. Pass the zip file that model.save wrote.") from None
     except OSError as error:
         raise InputError(f"{file} cannot be read: {error.strerror}.") from None
@@ -124,8 +124,6 @@ def _make_env(env_id: str, kwargs: dict[str, Any]) -> gym.Env:
 
 
 def _load_model(file: Path, settings: dict[str, Any], is_older: bool, algo: str | None, env: Any) -> Any:
-    from sverl_gym.policy.sb3 import check_spaces
-
     def saved(key: str) -> Any:
         return _Unpickler(io.BytesIO(base64.b64decode(settings[key][":serialized:"]))).load()
 
@@ -164,8 +162,6 @@ def _algorithm(policy: type, settings: dict[str, Any], algo: str | None) -> Any:
 
 
 def _normalized(env: gym.Env, file: Path) -> Any:
-    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
-
     try:
         with file.open("rb") as stream:
             saved = _Unpickler(stream).load()

@@ -1,20 +1,17 @@
 """The files that commands write, whose endings choose their format."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+lazy from matplotlib.figure import Figure
 
 from sverl_gym.errors import InputError
 from sverl_gym.files import replacing
 from sverl_gym.reporting import report
 from sverl_gym.results import Result
 from sverl_gym.results.summary import printable
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+lazy from sverl_gym import plots
 
 DOCUMENTS = (".json", ".html")
 PICTURES = (".png", ".svg", ".pdf")
@@ -44,8 +41,6 @@ def show(result: Result, paths: Sequence[Path]) -> None:
         elif path.suffix.lower() == ".html":
             report(path, result)
         else:
-            from sverl_gym import plots
-
             save_picture(plots.figure(result), path)
     announce(paths)
 

@@ -1,7 +1,5 @@
 """`sverl paper`: Figures 2 to 9 of Beechey, Smith and Şimşek (2023), solved exactly, beside their published values."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 

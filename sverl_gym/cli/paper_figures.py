@@ -1,7 +1,5 @@
 """Drawing the paper's figures."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any

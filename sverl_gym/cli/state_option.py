@@ -1,7 +1,5 @@
 """The observation that `--state` gives, however it was typed, pasted or saved."""
 
-from __future__ import annotations
-
 import ast
 import re
 from pathlib import Path
@@ -36,7 +34,7 @@ def parse_state(text: str) -> Any:
         raise InputError("--state has numbers left out as '...'. Save it with numpy.save and name the file.")
     try:
         return ast.literal_eval(" ".join(_GAP.sub(",", plain).split()))
-    except (ValueError, SyntaxError, TypeError):
+    except ValueError, SyntaxError, TypeError:
         raise InputError(
             f"--state {text[:60]!r} is not an observation. Give finite numbers such as 0,0,0.1,0.5, a quoted list or "
             f"dict, or a file that ends in {', '.join(_FILES)}."

@@ -1,7 +1,5 @@
 """Choosing a conditional and its settings by evidence."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -21,6 +19,7 @@ from sverl_gym.conditionals.scoring import Judge, clearly_lower
 from sverl_gym.conditionals.structure import MOST_REAL_COLUMNS, independent_blocks, merge_entangled, size_blocks
 from sverl_gym.conditionals.vae import Vae
 from sverl_gym.errors import InputError, TooLargeError
+lazy from sverl_gym.conditionals.learning import fit_vae
 
 _BANDWIDTHS = (1.0, 0.4, 0.15, 0.05)
 _MOST_LEVELS = 64
@@ -206,8 +205,6 @@ def _fit_marginal(visits: Visits, seed: int) -> Marginal:
 
 
 def _fit_vae(*arguments: Any) -> Vae:
-    from sverl_gym.conditionals.learning import fit_vae
-
     return fit_vae(*arguments)
 
 

@@ -1,7 +1,5 @@
 """Rows as a fitted model sees them: constants set aside, categories one-hot, and real columns as scores."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -44,7 +42,7 @@ class Kinds:
 
 
 @dataclass(frozen=True, eq=False)
-class Coding(Stored):
+class Coding(Stored, tag="Coding"):
     """Translates between rows `(m, D)` and a model's `R` scores and `C` categories of up to `L` levels."""
 
     constants: np.ndarray

@@ -1,7 +1,5 @@
 """A user's own conditional, held to the same promises as ours."""
 
-from __future__ import annotations
-
 import copy
 from dataclasses import dataclass
 

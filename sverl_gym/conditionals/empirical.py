@@ -1,7 +1,5 @@
 """Counting: the conditional of Eq. 14, for states that recur exactly."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,7 +17,7 @@ _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1)
 
 
 @dataclass(frozen=True, eq=False)
-class Empirical(Stored):
+class Empirical(Stored, tag="Empirical"):
     """Draws one of the distinct `states` `(S, D)` that agree with the observed features, by `weights` `(S,)`.
 
     If none agrees, it draws uniformly among the `explored` states `(E, D)` that do. If none of those agrees either,

@@ -1,7 +1,5 @@
 """The outcome of fitting: independent replicates of one conditional, and the evidence for choosing it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,7 +15,7 @@ _INSIDE = 0.99
 
 
 @dataclass(frozen=True, eq=False)
-class Fitted(Stored):
+class Fitted(Stored, tag="Fitted"):
     """Replicates that differ as a new seed would make them differ, so that their spread gives a standard error."""
 
     name: str

@@ -1,7 +1,5 @@
 """From a choice of conditional to its fitted replicates: how many states to collect, and in how many sets."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

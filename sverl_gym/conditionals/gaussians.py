@@ -1,7 +1,5 @@
 """Mixtures of Gaussians with categorical columns beside them: fitting by EM, and densities."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cache
 
@@ -18,7 +16,7 @@ _SETTLED = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
-class Components(Stored):
+class Components(Stored, tag="Components"):
     """`K` components over `d` scores and `c` categories of `L` levels. Any leading axes run over several mixtures.
 
     Within a component the scores are jointly Gaussian, and each category is independent of everything else.

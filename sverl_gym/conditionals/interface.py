@@ -1,7 +1,5 @@
 """What a conditional is, and what fitting one needs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
@@ -31,7 +29,7 @@ class Trainable(Conditional, Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Visits(Stored):
+class Visits(Stored, tag="Visits"):
     """States `(N, D)` in the order in which they were visited, and the episode `(N,)` that each belongs to."""
 
     rows: np.ndarray

@@ -1,7 +1,5 @@
 """Training the two networks of Frye et al. (2021) with torch. All randomness comes from a private NumPy generator."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -28,7 +26,7 @@ _MOST_SETBACKS = 4
 _HELD_OUT_ROWS = 4096
 _LEARNING_RATE = 8e-3
 
-Examples = Callable[[np.ndarray, np.ndarray], list[np.ndarray]]
+type Examples = Callable[[np.ndarray, np.ndarray], list[np.ndarray]]
 """From states, given by their places among the visits, and masks to the arrays that a loss needs."""
 
 

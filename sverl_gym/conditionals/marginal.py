@@ -1,7 +1,5 @@
 """The baseline that ignores what is observed."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +8,7 @@ from sverl_gym.conditionals.storage import Stored
 
 
 @dataclass(frozen=True, eq=False)
-class Marginal(Stored):
+class Marginal(Stored, tag="Marginal"):
     """Takes the hidden features from a random one of `states` `(N, D)`, so it makes states that never occur."""
 
     states: np.ndarray

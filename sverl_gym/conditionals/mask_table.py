@@ -1,7 +1,5 @@
 """A bounded memory of the matrices that each mask needs, since rollouts ask for the same masks at every step."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import ClassVar
 from weakref import WeakSet

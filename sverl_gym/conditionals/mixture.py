@@ -1,7 +1,5 @@
 """The mixture conditional: one fit gives `p(s' | s_C)` in closed form for every coalition."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -51,7 +49,7 @@ class Structure:
 
 
 @dataclass(frozen=True, eq=False)
-class Mixture(Stored):
+class Mixture(Stored, tag="Mixture"):
     """A product of independent blocks of columns, each a mixture of Gaussians."""
 
     coding: Coding
@@ -81,7 +79,7 @@ class Mixture(Stored):
 
 
 @dataclass(frozen=True, eq=False)
-class Stack(Stored):
+class Stack(Stored, tag="Stack"):
     """`B` blocks of one shape, sampled together. `real` is `(B, d)` and `categorical` is `(B, c)`."""
 
     real: np.ndarray

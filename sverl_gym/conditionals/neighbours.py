@@ -1,12 +1,11 @@
 """A conditional for images and very wide vectors: copy the hidden features from a visited state that looks alike."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+lazy from scipy.sparse import csr_array
 
 from sverl_gym.conditionals.interface import Visits, thin
 from sverl_gym.conditionals.storage import Stored
@@ -19,7 +18,7 @@ _RUN = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Summary(Stored):
+class Summary(Stored, tag="Summary"):
     """A few numbers for each feature of a state: its leading principal components, on a common scale.
 
     They come from a sparse projection, whose entry at (`columns`, `places`) is `loadings`.
@@ -28,7 +27,7 @@ class Summary(Stored):
     columns: np.ndarray
     places: np.ndarray
     loadings: np.ndarray
-    witness: np.ndarray
+    mask_columns: np.ndarray = field(metadata={"stored_as": "witness"})
     """For each number of the summary, one column of its feature, to read the mask from."""
 
     @classmethod
@@ -56,13 +55,11 @@ class Summary(Stored):
 
     @cached_property
     def _projection(self) -> Any:
-        from scipy.sparse import csr_array
-
         return csr_array((self.loadings, (self.places, self.columns)))
 
 
 @dataclass(frozen=True, eq=False)
-class Neighbours(Stored):
+class Neighbours(Stored, tag="Neighbours"):
     """Weighs `states` by a Gaussian kernel of their distance on the observed features, and draws one."""
 
     states: np.ndarray
@@ -86,7 +83,7 @@ class Neighbours(Stored):
 
     def _weights(self, rows: np.ndarray, observed: np.ndarray) -> np.ndarray:
         centre, terms = self._terms
-        seen = observed[:, self.summary.witness]
+        seen = observed[:, self.summary.mask_columns]
         logits = np.hstack([np.where(seen, self.summary(rows) - centre, 0), seen], dtype=np.float32) @ terms
         logits -= logits.max(axis=1, keepdims=True)
         return np.exp(np.maximum(logits, np.float32(-40), out=logits), out=logits)

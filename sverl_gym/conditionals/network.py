@@ -1,7 +1,5 @@
 """A small neural network that runs on NumPy arrays or torch tensors, so that only training needs torch."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -13,7 +11,7 @@ from sverl_gym.conditionals.storage import Stored
 
 
 @dataclass(frozen=True, eq=False)
-class Network(Stored):
+class Network(Stored, tag="Network"):
     """Two hidden ReLU layers, beside a linear path from input to output that carries on sensibly off the data."""
 
     parameters: list[Any]

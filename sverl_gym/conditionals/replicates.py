@@ -1,20 +1,15 @@
 """Fitting one model on each of several sets of visited states."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TypeVar
 
 from sverl_gym.conditionals.interface import Visits
 from sverl_gym.randomness import derive_seed
 from sverl_gym.workers import Parcel, ProgressBar, Workers, one_thread
 
-T = TypeVar("T")
-
 _NETWORK_REPLICATES = 6
 
 
-def fit_replicates(
+def fit_replicates[T](
     fit: Callable[[Visits, int], T],
     visits: list[Visits],
     seconds_each: float,
@@ -39,5 +34,5 @@ def regroup(visits: list[Visits]) -> list[Visits]:
     return [Visits.pool(visits[place::_NETWORK_REPLICATES]) for place in range(min(_NETWORK_REPLICATES, len(visits)))]
 
 
-def _fit_one(fit: Callable[[Visits, int], T], task: tuple[Visits, int]) -> T:
+def _fit_one[T](fit: Callable[[Visits, int], T], task: tuple[Visits, int]) -> T:
     return fit(*task)

@@ -1,7 +1,5 @@
 """Judging conditionals without knowing the truth, by the masked policy that they give at held-out states."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Fitted models as named arrays, so that they can be saved without pickle."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -10,16 +8,22 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from sverl_gym.errors import InputError
+from sverl_gym.files import stored_fields
 
 
 @dataclass(frozen=True, eq=False)
 class Stored:
-    """A dataclass of arrays, JSON values and other such dataclasses. What it caches is neither saved nor pickled."""
+    """A dataclass of arrays, JSON values and other such dataclasses. What it caches is neither saved nor pickled.
+
+    `tag` is the class's name in files, and never changes. A field that is added needs a default, for older files.
+    """
 
     _known: ClassVar[dict[str, type[Stored]]] = {}
 
-    def __init_subclass__(cls) -> None:
-        Stored._known[cls.__name__] = cls
+    _tag: ClassVar[str]
+
+    def __init_subclass__(cls, tag: str) -> None:
+        cls._tag, Stored._known[tag] = tag, cls
 
     def __reduce__(self) -> tuple[type, tuple]:
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
@@ -35,7 +39,7 @@ class Stored:
         """Undo `to_arrays`."""
         try:
             stored = _unpack(json.loads(arrays["tree"].tobytes()), dict(arrays))
-        except (KeyError, TypeError, ValueError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"The saved conditional is damaged ({error!r}). Fit and save it again.") from error
         if not isinstance(stored, cls):
             raise InputError(f"The arrays hold a {type(stored).__name__}, not a {cls.__name__}.")
@@ -48,8 +52,8 @@ def _pack(value: Any, arrays: dict[int, np.ndarray], keys: dict[int, int]) -> An
         arrays[key] = value
         return {"array": str(key)}
     if isinstance(value, Stored):
-        parts = {field.name: _pack(getattr(value, field.name), arrays, keys) for field in fields(value)}
-        return {"class": type(value).__name__, "fields": parts}
+        parts = {name: _pack(getattr(value, field.name), arrays, keys) for name, field in stored_fields(value).items()}
+        return {"class": value._tag, "fields": parts}
     if isinstance(value, list):
         return [_pack(item, arrays, keys) for item in value]
     if value is None or isinstance(value, str | int | float | dict):
@@ -66,5 +70,7 @@ def _unpack(tree: Any, arrays: Mapping[str, np.ndarray]) -> Any:
     if "array" in tree:
         return arrays[tree["array"]]
     if "class" in tree:
-        return Stored._known[tree["class"]](**{name: _unpack(part, arrays) for name, part in tree["fields"].items()})
+        kind = Stored._known[tree["class"]]
+        known = stored_fields(kind)
+        return kind(**{known[name].name: _unpack(part, arrays) for name, part in tree["fields"].items()})
     return tree["value"]

@@ -1,10 +1,10 @@
 """Choosing a mixture's shape from the data: which columns are independent, and how many components each block needs."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np
+lazy from scipy.sparse.csgraph import connected_components
+lazy from scipy.special import stdtrit
 
 from sverl_gym.conditionals.coding import Coding, Kinds
 from sverl_gym.conditionals.gaussians import Components, n_products
@@ -41,9 +41,6 @@ def independent_blocks(kinds: Kinds, visits: Visits) -> list[Block]:
     It tests the correlations between polynomials of the columns' ranks. Their standard errors come from the spread
     between folds of whole episodes, because the states of one episode are far from independent.
     """
-    from scipy.sparse.csgraph import connected_components
-    from scipy.special import stdtrit
-
     columns = np.concatenate([kinds.real, kinds.categorical])
     if len(columns) < 2 or len(visits) < 10 * _FEWEST_FOLDS:
         return one_block(kinds)

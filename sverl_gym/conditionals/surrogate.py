@@ -1,7 +1,5 @@
 """The supervised surrogate of Frye et al. (2021): a network that gives a conditional mean without sampling."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -17,13 +15,14 @@ from sverl_gym.conditionals.storage import Stored
 from sverl_gym.features.layout import Columns
 from sverl_gym.randomness import derive_seed
 from sverl_gym.workers import Workers
+lazy from sverl_gym.conditionals.learning import fit_surrogate
 
 _CHUNK_ROWS = 4096
 _SECONDS_EACH = 3.0
 
 
 @dataclass(frozen=True, eq=False)
-class Surrogate(Stored):
+class Surrogate(Stored, tag="Surrogate"):
     """Predicts `E[f(s') | s_C]` for the one function `f` that it was trained on."""
 
     coding: Coding
@@ -64,8 +63,6 @@ def fit_surrogates(
     as q does where an action is illegal.
     """
     check_width("surrogate", len(owner))
-    from sverl_gym.conditionals.learning import fit_surrogate
-
     groups = regroup(visits)
     kinds = Kinds.find(columns, Visits.pool(groups).rows)
     fit = partial(fit_surrogate, kinds, owner, targets, probabilities, device)

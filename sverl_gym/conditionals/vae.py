@@ -1,7 +1,5 @@
 """Sampling from the masked variational autoencoder of Frye et al. (2021). `learning` trains it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +16,7 @@ _CHUNK_ROWS = 2048
 
 
 @dataclass(frozen=True, eq=False)
-class Vae(Stored):
+class Vae(Stored, tag="Vae"):
     """Draws a latent vector from the masked encoder `r(z | s_C)`, and then the hidden features from the decoder."""
 
     coding: Coding

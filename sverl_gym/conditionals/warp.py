@@ -1,7 +1,5 @@
 """Monotone maps from real columns to scores of about unit size, and back."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import NormalDist
@@ -21,7 +19,7 @@ _STATES_BEYOND_LAST_KNOT = 4
 
 
 @dataclass(frozen=True, eq=False)
-class Warp(Stored):
+class Warp(Stored, tag="Warp"):
     """Piecewise-linear maps, one per column, through the knots `values` and `scores`, both `(R, Q)`."""
 
     values: np.ndarray

@@ -1,7 +1,5 @@
 """Means over the states that agree with the explained one (Equations 6 to 9, 11 and 14)."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property

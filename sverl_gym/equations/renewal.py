@@ -4,8 +4,6 @@ Features are hidden only at the explained state, so what happens between two vis
 there and not on the coalition. A return that diverges is NaN here, and `require_finite` turns that into an error.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """What either mode hands back for one state, and how that becomes an `Explanation`."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """A quick look at what the library makes of an agent and its env."""
 
-from __future__ import annotations
-
 import time
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Exact mode: answers from the env's checked model."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cached_property
 

@@ -1,13 +1,11 @@
 """The `Explainer`, and `explain` for a single question."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate
 
 import gymnasium as gym
 
@@ -26,12 +24,10 @@ from sverl_gym.results import EpisodeExplanation, Evaluation, Explanation, Selec
 from sverl_gym.rollouts.masking import FilledIn
 from sverl_gym.simulator import Recorder, Snapshot
 
-P = ParamSpec("P")
-T = TypeVar("T")
-Hidden = str | int | Sequence[str | int]
+type Hidden = str | int | Sequence[str | int]
 
 
-def _public(method: Callable[Concatenate[Explainer, P], T]) -> Callable[Concatenate[Explainer, P], T]:
+def _public[**P, T](method: Callable[Concatenate[Explainer, P], T]) -> Callable[Concatenate[Explainer, P], T]:
     """Agents and envs may draw from the global generators, which the caller must find as they were left."""
 
     @functools.wraps(method)
@@ -240,12 +236,12 @@ class Explainer:
 
         return self._exact_or(exact, lambda: "sampled")
 
-    def _judged(self, ask: Callable[[selection.Judge], T], episodes: int | None = None) -> T:
+    def _judged[T](self, ask: Callable[[selection.Judge], T], episodes: int | None = None) -> T:
         return self._exact_or(
             lambda: ask(selection.ExactJudge(self._exact)), lambda: ask(selection.SampledJudge(self._sampled, episodes))
         )[0]
 
-    def _exact_or(self, exact: Callable[[], T], sampled: Callable[[], T]) -> tuple[T, str | None]:
+    def _exact_or[T](self, exact: Callable[[], T], sampled: Callable[[], T]) -> tuple[T, str | None]:
         """The answer by the method that was asked for, and why exact mode was passed over if it was."""
         method, reason = self._problem.options.method, None
         if method != "sampled":

@@ -1,7 +1,5 @@
 """What sampled mode collects and fits, each thing once and only when it is first needed."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 

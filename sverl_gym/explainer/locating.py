@@ -1,7 +1,5 @@
 """From the state that the caller passes to the simulator states that it stands for."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """The options of `Explainer` and of `explain`, checked before any work is done."""
 
-from __future__ import annotations
-
 import difflib
 import math
 from collections.abc import Collection

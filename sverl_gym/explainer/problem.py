@@ -1,12 +1,10 @@
 """The caller's agent and env, read once into the library's own terms."""
 
-from __future__ import annotations
-
+import pickle
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import cloudpickle
 import gymnasium as gym
 import numpy as np
 
@@ -15,6 +13,7 @@ from sverl_gym.errors import InputError
 from sverl_gym.explainer.options import Options
 from sverl_gym.features import find_actions, find_features, find_layout, read_states
 from sverl_gym.games.returns import discounted_sums, padded_rewards
+from sverl_gym.pickling import dumps
 from sverl_gym.policy import Policy, make_policy
 from sverl_gym.randomness import derive_seed
 from sverl_gym.rollouts.engine import World
@@ -144,7 +143,7 @@ def _refuse_hidden_memory(policy: Policy, rows: np.ndarray) -> None:
     """An agent has a memory if a second asking changes its answers, and does so in the same way for each new copy."""
     if not policy.portable:
         return
-    copies = (cloudpickle.loads(cloudpickle.dumps(policy)) for _ in range(2))
+    copies = (pickle.loads(dumps(policy)) for _ in range(2))
     one, other = (np.array([copy.outputs(rows) for _ in range(2)]) for copy in copies)
     if np.array_equal(one, other) and not np.array_equal(*one):
         raise InputError(

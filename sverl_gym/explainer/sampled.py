@@ -1,7 +1,5 @@
 """Sampled mode: builds the game for a question, and spends a budget on it."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from typing import Any

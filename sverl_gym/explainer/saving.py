@@ -1,7 +1,5 @@
 """An explainer as a NumPy `.npz` file of plain arrays, with evidence of the agent and env that it was fitted for."""
 
-from __future__ import annotations
-
 import json
 import os
 import zipfile
@@ -25,6 +23,7 @@ from sverl_gym.simulator.probing import side_by_side
 FORMAT, VERSION = "sverl_gym.Explainer", 1
 
 _OPTIONS = ("method", "conditional", "n_states", "gamma", "horizon", "deterministic", "seed")
+_TRAJECTORY = ("seeds", "lengths", "actions", "outcomes", "limit")
 _EVIDENCE_NUMBERS = 2**15
 
 
@@ -74,8 +73,12 @@ class Saved:
             header = json.loads(str(arrays.pop("header")))
             if header["format"] != FORMAT:
                 raise ValueError(f"it holds a {header['format']}")
+            if header["version"] <= VERSION:
+                _require_entries(header, arrays)
         except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-            raise InputError(f"{path} is not a whole file from Explainer.save. Fit and save it again.") from error
+            raise InputError(
+                f"{path} is not a whole file from Explainer.save ({error!r}). Fit and save it again."
+            ) from error
         if header["version"] > VERSION:
             raise InputError(
                 f"{path} has format version {header['version']}, and this release reads up to {VERSION}. Upgrade it."
@@ -110,6 +113,17 @@ class Saved:
 
     def _under(self, prefix: str) -> dict[str, np.ndarray]:
         return {name.removeprefix(prefix): array for name, array in self.arrays.items() if name.startswith(prefix)}
+
+
+def _require_entries(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+    """Raise KeyError or ValueError if the file lacks anything that loading reads. A fit checks its own arrays."""
+    wanted = {"owner", "agent/rows", "agent/actions"}
+    wanted |= set() if "logged" in arrays else {f"env/{name}" for name in _TRAJECTORY}
+    lacking = (wanted - arrays.keys()) | ({"agent", "env", "surrogates"} - header.keys())
+    if lacking := lacking | (set(_OPTIONS) ^ set(header["options"])):
+        raise KeyError(min(lacking))
+    if set(arrays["owner"].tolist()) != set(range(len(header["feature_names"]))):
+        raise ValueError("its columns do not match its features")
 
 
 def _prefixed(prefix: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

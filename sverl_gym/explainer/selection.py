@@ -1,7 +1,5 @@
 """Which features can be dropped: measuring whole sets, because two that are safe alone can be fatal together."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """How much sampled mode spends on a question, and spending it."""
 
-from __future__ import annotations
-
 import zlib
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """How often the masked agent stood outside the fitted states, and how often none of them agreed with it."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from sverl_gym.conditionals import Empirical, Fitted

@@ -1,7 +1,5 @@
 """What went wrong in an episode: where the action mattered, and which readings did not fit the others."""
 
-from __future__ import annotations
-
 import os
 import time
 from dataclasses import replace

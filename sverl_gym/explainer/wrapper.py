@@ -1,7 +1,5 @@
 """`MaskFeatures`, the wrapper that hides features from an agent in the caller's own env."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

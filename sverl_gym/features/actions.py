@@ -1,7 +1,5 @@
 """An env's action space, and the outputs by which a policy in it is described."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import cached_property

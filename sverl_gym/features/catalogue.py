@@ -1,7 +1,5 @@
 """Names of the features and actions of well-known envs. Every function takes an unwrapped env."""
 
-from __future__ import annotations
-
 from typing import Any
 
 # The lander's legs are numbered: the first is often called its left, but is drawn on the right.

@@ -1,7 +1,5 @@
 """Features, the players of every game: each owns one or more columns of a row."""
 
-from __future__ import annotations
-
 import difflib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The default features of an env: which columns belong together and what they are called, followed through wrappers."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Observations of any Gymnasium space as flat rows of numbers, and back."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +10,7 @@ from gymnasium import spaces
 
 from sverl_gym.errors import InputError
 
-Path = tuple[str | int, ...]
+type Path = tuple[str | int, ...]
 
 
 @dataclass(frozen=True)

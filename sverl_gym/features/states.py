@@ -1,21 +1,17 @@
 """Reading the observations that users pass in, and refusing what cannot be an observation of the env."""
 
-from __future__ import annotations
-
 import math
 import reprlib
 import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from sverl_gym.errors import InputError
 from sverl_gym.features.layout import Layout, Leaf
-
-if TYPE_CHECKING:
-    from sverl_gym.features.groups import Features
+lazy from sverl_gym.features.groups import Features
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -195,7 +191,7 @@ def _part(layout: Layout, leaf: Leaf, value: Any, subject: str) -> Any:
 def _numbers(leaf: Leaf, value: Any, subject: str) -> np.ndarray:
     try:
         return as_array(value)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise InputError(
             f"{_subject(subject, leaf)} is {reprlib.repr(value)}, which is not a regular array of numbers. "
             f"The env shows {leaf.space}."

@@ -1,7 +1,5 @@
 """Finding out what a wrapper does to observations and actions, by running a copy of it over a stand-in env."""
 
-from __future__ import annotations
-
 import copy
 import warnings
 from collections import defaultdict
@@ -84,7 +82,7 @@ def trace_columns(wrapper: gym.Wrapper, inner: Layout, outer: Layout) -> np.ndar
         return None
     try:
         seen = outer.encode_many(observations[-_STEPS_COMPARED:])
-    except (ValueError, TypeError, KeyError):
+    except ValueError, TypeError, KeyError:
         return None
     sources = np.full(outer.n_columns, -1)
     if inner.n_columns == 1 and outer.n_columns > 1 and _is_one_hot(seen):

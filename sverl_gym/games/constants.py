@@ -1,7 +1,5 @@
 """Features that never change are left out of a game, and get exactly zero."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any

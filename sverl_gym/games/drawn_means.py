@@ -1,7 +1,5 @@
 """Conditional means from drawn states. The rows of a stream draw with the same random numbers."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any

@@ -4,8 +4,6 @@ Hiding features at one state changes only which action is taken there. So each a
 all, and a coalition costs no more than finding its masked policy.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """SVERL-P by rollouts: each row of the game is one return of the masked agent (Equations 10 and 12)."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 

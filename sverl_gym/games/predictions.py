@@ -1,7 +1,5 @@
 """The policy, value and q games (Equations 6 to 9): conditional means of a function of the state."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +20,7 @@ _MOST_LISTED_EVALUATIONS = 2**18
 _DRAWS_PER_NEW_COALITION = 32
 _DRAWS_FOR_LEGAL_ACTIONS = 32
 
-Means = CountedMeans | ListedMeans | LearnedMeans | DrawnMeans
+type Means = CountedMeans | ListedMeans | LearnedMeans | DrawnMeans
 
 
 class PredictionGame:

@@ -1,11 +1,11 @@
 """Values for an agent without a critic, regressed on Monte Carlo returns."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+lazy from scipy.signal import lfilter
+lazy from sklearn.ensemble import HistGradientBoostingRegressor
 
 from sverl_gym.conditionals.interface import thin
 from sverl_gym.features.layout import row_bytes
@@ -24,8 +24,6 @@ _MOST_FITTED_ROWS = 8000
 
 def discounted_sums(rewards: np.ndarray, gamma: float) -> np.ndarray:
     """For rewards `(episodes, T)`, the discounted sum from each step to the end."""
-    from scipy.signal import lfilter
-
     return lfilter([1], [1, -gamma], rewards[:, ::-1], axis=1)[:, ::-1]
 
 
@@ -41,8 +39,6 @@ class _Regression:
     """Inputs that recur get their own mean. The rest get gradient-boosted trees."""
 
     def __init__(self, inputs: np.ndarray, outputs: np.ndarray, recur: bool, seed: int) -> None:
-        from sklearn.ensemble import HistGradientBoostingRegressor
-
         self._keys, which = np.unique(_keys(inputs if recur else inputs[:0]), return_inverse=True)
         self._means = np.bincount(which, outputs) / np.bincount(which) if recur else outputs[:0]
         fitted = thin(np.arange(len(inputs)), _MOST_FITTED_ROWS)

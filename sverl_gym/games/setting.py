@@ -1,7 +1,5 @@
 """What every sampled game is played with."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from sverl_gym.shapley.design import GROUPS

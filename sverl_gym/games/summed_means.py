@@ -1,7 +1,5 @@
 """Conditional means that need no draws. Each gives `(m, n_states, k)` for a request of `m` coalitions."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cache, partial
 

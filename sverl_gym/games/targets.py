@@ -1,7 +1,5 @@
 """The functions of a state whose conditional means are explained: the policy, the value, and the action values."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Protocol
 

@@ -1,7 +1,5 @@
 """Which plot suits which result."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """An episode from left to right: what was at stake, what drove the actions, and which readings were odd."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Plots that colour cells: of a board or image, of a gridworld, or of a table of pairs."""
 
-from __future__ import annotations
-
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable

@@ -1,7 +1,5 @@
 """Plots with one row for each feature, largest first. Past `top` rows, the rest share the last."""
 
-from __future__ import annotations
-
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable

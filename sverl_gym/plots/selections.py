@@ -1,7 +1,5 @@
 """The return that is left as features are dropped."""
 
-from __future__ import annotations
-
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator

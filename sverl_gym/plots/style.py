@@ -1,7 +1,5 @@
 """The one colour scale, and axes whose labels stay plain text. Nothing here changes rcParams."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.gridspec import GridSpec
+lazy from matplotlib import pyplot
 
 from sverl_gym.errors import InputError
 from sverl_gym.results import EpisodeExplanation, Explanation
@@ -31,8 +30,6 @@ class OffscreenFigure(Figure):
 def axes(ax: Axes | None, width: float, height: float) -> Axes:
     """The caller's axes, or new ones on a figure of this size in inches."""
     if ax is None:
-        from matplotlib import pyplot
-
         return pyplot.subplots(figsize=(width, height), layout="constrained")[1]
     if not isinstance(ax, Axes):
         raise InputError(f"ax must be one Matplotlib Axes; got {type(ax).__name__}.")

@@ -1,7 +1,5 @@
 """Agents of every supported form as one `Policy` over rows. Torch and SB3 are imported only for an SB3 agent."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 
@@ -11,6 +9,7 @@ from sverl_gym.features import Actions, Layout
 from sverl_gym.policy.distributions import sample_choices
 from sverl_gym.policy.plain import plain_policy
 from sverl_gym.policy.policy import Policy
+lazy from sverl_gym.policy import sb3
 
 __all__ = ["Policy", "make_policy", "sample_choices"]
 
@@ -29,9 +28,6 @@ def make_policy(
     `deterministic` chooses between the two policies of an agent that has SB3's `predict`. `declared_space` is the
     observation space that the user's env states, where that differs from the layout's, as a VecEnv stack's does.
     """
-    if "stable_baselines3" in sys.modules:
-        from sverl_gym.policy import sb3
-
-        if sb3.is_sb3(agent):
-            return sb3.sb3_policy(agent, layout, actions, deterministic, device, declared_space or layout.space)
+    if "stable_baselines3" in sys.modules and sb3.is_sb3(agent):
+        return sb3.sb3_policy(agent, layout, actions, deterministic, device, declared_space or layout.space)
     return plain_policy(agent, layout, actions, deterministic)

@@ -1,7 +1,5 @@
 """Checking what a user's agent hands back."""
 
-from __future__ import annotations
-
 import reprlib
 from typing import Any
 
@@ -18,10 +16,10 @@ def read_numbers(answers: Any, count: int, width: int, what: str) -> np.ndarray:
     """An agent's answers about `count` observations as an array `(count, width)`."""
     try:
         array = as_array(answers)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         try:  # a function may give an array for one observation and a plain number for the next
             array = np.stack([as_array(answer).ravel() for answer in answers])
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             got = reprlib.repr(answers[0] if isinstance(answers, list) and answers else answers)
             hint = " SB3's predict returns (action, state): keep the action." if got.endswith("None)") else ""
             raise InputError(f"The agent must give {what}; it gave {got}.{hint}") from None

@@ -1,13 +1,12 @@
 """What a policy may do at each of `m` rows: its expected outputs, and draws of the action that the env receives."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, pairwise
 from typing import Protocol
 
 import numpy as np
+lazy from scipy.special import erf, ndtr
 
 from sverl_gym.equations import restrict_to_legal
 from sverl_gym.features import Actions
@@ -134,8 +133,6 @@ def blocks(counts: tuple[int, ...]) -> tuple[slice, ...]:
 
 
 def _expected_clip(mean: np.ndarray, std: np.ndarray, low: np.ndarray | float, high: np.ndarray | float) -> np.ndarray:
-    from scipy.special import ndtr
-
     def expected_excess(gap: np.ndarray) -> np.ndarray:
         z = gap / np.maximum(std, 1e-30)
         return gap * ndtr(z) + std * np.exp(-0.5 * z**2) / np.sqrt(2 * np.pi)
@@ -145,8 +142,6 @@ def _expected_clip(mean: np.ndarray, std: np.ndarray, low: np.ndarray | float, h
 
 def _expected_tanh(mean: np.ndarray, std: np.ndarray) -> np.ndarray:
     """Tanh is a mixture of error functions, each with a closed-form mean. Unlike quadrature this suits any `std`."""
-    from scipy.special import erf
-
     spread = 2 * std**2
     return np.sum([weight * erf(mean / np.sqrt(width**2 + spread)) for width, weight in _tanh_mixture()], axis=0)
 
@@ -154,8 +149,6 @@ def _expected_tanh(mean: np.ndarray, std: np.ndarray) -> np.ndarray:
 @cache
 def _tanh_mixture() -> list[tuple[float, float]]:
     """Widths and weights for which the sum of `weight * erf(x / width)` is within 1e-5 of `tanh(x)` everywhere."""
-    from scipy.special import erf
-
     x, widths = np.linspace(0, 12, 600), np.geomspace(0.6, 2.4, 6)
     weights = np.linalg.lstsq(erf(x[:, None] / widths), np.tanh(x), rcond=None)[0]
     return list(zip(widths.tolist(), weights.tolist(), strict=True))

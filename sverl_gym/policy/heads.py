@@ -1,7 +1,5 @@
 """How the outputs of an SB3 network become actions and values, whether NumPy or torch computes those outputs."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, Protocol
 

@@ -1,7 +1,5 @@
 """SB3's standard fully connected networks in plain NumPy, which is quicker on small batches and needs no torch."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +7,7 @@ import numpy as np
 
 from sverl_gym.policy.policy import MaybeArray
 
-Layer = Callable[[np.ndarray], np.ndarray]
+type Layer = Callable[[np.ndarray], np.ndarray]
 """Maps `(m, inputs)` to `(m, outputs)` in float32, and leaves its input as it is."""
 
 _ACTIVATIONS_IN_CACHE = 2**16

@@ -1,7 +1,5 @@
 """Agents that are the user's own code: a function, an object with `predict`, or an object with `action_probs`."""
 
-from __future__ import annotations
-
 import inspect
 import os
 import reprlib

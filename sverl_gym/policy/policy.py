@@ -1,7 +1,5 @@
 """The one interface through which the library reads any agent."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,13 +9,13 @@ from sverl_gym.errors import InputError
 from sverl_gym.features import Actions
 from sverl_gym.policy.distributions import Choices, Chosen, Distribution
 
-MaybeArray = np.ndarray | None
+type MaybeArray = np.ndarray | None
 
 _REPEATS = 12
 _CALLS_TO_FIND_RANDOMNESS = 1000
 
 
-Actor = Callable[[np.ndarray, MaybeArray, MaybeArray, int | None], tuple[Distribution, MaybeArray]]
+type Actor = Callable[[np.ndarray, MaybeArray, MaybeArray, int | None], tuple[Distribution, MaybeArray]]
 """From rows, masks, memory and a seed for code with randomness of its own: what the agent may do, and its memory."""
 
 

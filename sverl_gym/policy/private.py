@@ -1,7 +1,5 @@
 """A private copy of a user's agent, whose random generators can be seeded without touching the user's."""
 
-from __future__ import annotations
-
 import io
 import pickle
 import random
@@ -11,11 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
-import cloudpickle
 import numpy as np
 from gymnasium import spaces
 
 from sverl_gym.errors import InputError
+from sverl_gym.pickling import Pickler
 from sverl_gym.randomness import private_globals
 
 # What training leaves on an agent: large, often impossible to pickle, and of no use for acting.
@@ -67,7 +65,7 @@ class PrivateAgent:
             yield self.agent
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(Pickler):
     """Leaves training's baggage behind, and lists the random generators that it meets."""
 
     def __init__(self, file: io.BytesIO) -> None:

@@ -1,7 +1,5 @@
 """Reading a model or policy of Stable-Baselines3 or sb3-contrib."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

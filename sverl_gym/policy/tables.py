@@ -1,7 +1,5 @@
 """Agents that are tables: an action, or probabilities, for each observation."""
 
-from __future__ import annotations
-
 import math
 import reprlib
 from collections.abc import Mapping
@@ -98,5 +96,5 @@ class Table:
 def _numbers(value: Any) -> np.ndarray:
     try:
         return as_array(value).astype(float)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise InputError(f"The agent's table must hold actions or probabilities; got {reprlib.repr(value)}.") from None

@@ -1,7 +1,5 @@
 """The heads of any SB3 policy, computed by the policy's own torch modules."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Turning a standard SB3 policy into NumPy heads, and proving that they agree with torch's."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial

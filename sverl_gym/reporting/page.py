@@ -1,25 +1,25 @@
 """Filling in the report's template."""
 
-from __future__ import annotations
-
 import base64
 import io
 import os
+from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
+lazy from jinja2 import Environment, StrictUndefined
+
 from sverl_gym.errors import InputError
 from sverl_gym.files import replacing
 from sverl_gym.results import EpisodeExplanation, Explanation, Result
+lazy from sverl_gym import plots
 
 DOTS_PER_INCH = 120
 
 
 def report(path: str | os.PathLike[str], *results: Result, title: str = "What does the agent depend on?") -> Path:
     """Write the results' answers, plots, errors and settings as one self-contained page, and return its path."""
-    from jinja2 import Environment, StrictUndefined
-
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"The path comes first, as in report('report.html', result); got {type(path).__name__}.")
     if not results or not all(isinstance(result, Result) for result in results):
@@ -33,8 +33,6 @@ def report(path: str | os.PathLike[str], *results: Result, title: str = "What do
 
 
 def _section(result: Result) -> dict[str, Any]:
-    from sverl_gym import plots
-
     pictures = {}
     for kind in plots.suited_kinds(result):
         png = io.BytesIO()
@@ -53,6 +51,6 @@ def _records(result: Result) -> dict[str, dict[str, str]]:
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return ", ".join(f"{key}: {_text(item)}" for key, item in value.items())
     return f"{value:.6g}" if isinstance(value, float) else str(value)

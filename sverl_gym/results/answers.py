@@ -1,22 +1,18 @@
 """Results that are measured returns rather than Shapley values."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+
+lazy import pandas
 
 from sverl_gym.results.base import Result
 from sverl_gym.results.frozen import Frozen
 from sverl_gym.results.summary import NumberFormat, Summary, Table, amount, count, listing
 
-if TYPE_CHECKING:
-    import pandas
-
 MOST_POINTS = 16
 
 
 @dataclass(frozen=True, repr=False)
-class Evaluation(Result):
+class Evaluation(Result, tag="Evaluation"):
     """The mean return of whole episodes, played with the `hidden` features filled in at every step."""
 
     mean: float
@@ -44,7 +40,7 @@ class CurvePoint(Frozen):
 
 
 @dataclass(frozen=True, repr=False)
-class Selection(Result):
+class Selection(Result, tag="Selection"):
     """The smallest set of features found that keeps the share `keep` of the gain over seeing nothing.
 
     `mean` and `stderr` are the return with only `kept` observed, `target` is the return that it had to reach, and
@@ -89,8 +85,6 @@ class Selection(Result):
 
     def to_frame(self) -> pandas.DataFrame:
         """The curve, with a row for each number of features kept."""
-        import pandas
-
         rows = [(len(point.kept), point.kept, point.mean, point.stderr) for point in self.curve]
         return pandas.DataFrame(rows, columns=["size", "kept", "mean", "stderr"]).set_index("size")
 
@@ -105,7 +99,7 @@ def _change(before: CurvePoint | None, point: CurvePoint) -> str:
 
 
 @dataclass(frozen=True, repr=False)
-class CheckReport(Result):
+class CheckReport(Result, tag="CheckReport"):
     """What the library detected about an agent and its env."""
 
     agent: str

@@ -1,7 +1,5 @@
 """Shapley values of a game that has nothing to do with an agent."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from numbers import Integral

@@ -1,7 +1,5 @@
 """What happens when one feature is hidden or seen alone, and how pairs of features interact."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple

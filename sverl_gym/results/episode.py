@@ -1,12 +1,11 @@
 """An explanation of every step of one episode."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
+lazy import pandas
+lazy import shap
 
 from sverl_gym.errors import InputError
 from sverl_gym.results import wording
@@ -16,17 +15,13 @@ from sverl_gym.results.ranking import rank
 from sverl_gym.results.storage import PACKED
 from sverl_gym.results.summary import NumberFormat, Summary, Table, amount, count
 
-if TYPE_CHECKING:
-    import pandas
-    import shap
-
 UNUSUAL = 4.0
 """A reading this many standard deviations from what the other features imply is called unusual."""
 MOST_ROWS = 12
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class EpisodeExplanation(Result):
+class EpisodeExplanation(Result, tag="EpisodeExplanation"):
     """What drove each step of an episode, and at which steps the choice of action mattered."""
 
     explanation: Explanation
@@ -109,7 +104,7 @@ class EpisodeExplanation(Result):
         if not self.key_steps:
             return ["At no step tried did the choice of action clearly change the return."] if len(self.stakes) else []
         write = NumberFormat(self.stakes)
-        stakes = dict(zip(self.stakes_steps, map(write, self.stakes, self.stakes_stderr), strict=True))
+        stakes = dict(zip(self.stakes_steps, map(write, self.stakes, self.stakes_stderr, strict=False), strict=True))
         rows = [
             (str(step), self.action_at(step), stakes.get(step, ""), rank(self[step].focused(), 2).names[0])
             for step in self.key_steps

@@ -1,23 +1,16 @@
 """Explanations in the formats of pandas and shap."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy import pandas
+lazy import shap
 
 from sverl_gym.errors import SverlError
-
-if TYPE_CHECKING:
-    import pandas
-    import shap
-
-    from sverl_gym.results.explanation import Explanation
+lazy from sverl_gym.results.explanation import Explanation
 
 
 def to_frame(result: Explanation) -> pandas.DataFrame:
-    import pandas
-
     levels: dict[str, Any] = {"state": range(len(result))} if result.many else {}
     levels["feature"] = result.feature_names
     if result.output_names is not None:
@@ -39,10 +32,10 @@ def to_frame(result: Explanation) -> pandas.DataFrame:
 
 def to_shap(result: Explanation) -> shap.Explanation:
     try:
-        import shap
+        build = shap.Explanation
     except ImportError as error:
         raise SverlError("to_shap() needs the shap package. Install it with `pip install shap`.") from error
-    return shap.Explanation(
+    return build(
         values=result.values.copy(),
         base_values=np.array(result.base_value) if np.ndim(result.base_value) else result.base_value,
         data=None if result.feature_values is None else result.feature_values.copy(),

@@ -1,13 +1,13 @@
 """Shapley values with their errors, and the ways to look at one part of them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy import pandas
+lazy import shap
 
 from sverl_gym.errors import InputError
 from sverl_gym.results import exchange, wording
@@ -17,10 +17,6 @@ from sverl_gym.results.storage import PACKED
 from sverl_gym.results.summary import Summary, listing
 from sverl_gym.results.uncertainty import LEVEL, critical_value, differs_from_zero
 from sverl_gym.shapley.estimates import Estimate, standard_error
-
-if TYPE_CHECKING:
-    import pandas
-    import shap
 
 # Each estimated quantity: the fields of its value, its standard error and its deviations.
 _QUANTITIES = (
@@ -35,7 +31,7 @@ _KINDS = ("performance", "policy", "value", "q", "game")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Explanation(Result):
+class Explanation(Result, tag="Explanation"):
     """Each feature's share of the difference between seeing every feature and seeing none.
 
     `values` and `stderr` have the shape `(n_features,)`, or `(n_features, n_outputs)` for policy and q, and

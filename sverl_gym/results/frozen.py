@@ -1,24 +1,10 @@
 """Records that cannot change, down to the arrays and mappings inside them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
-
-
-class ReadOnlyDict(dict):
-    """A dict that refuses changes. Unlike MappingProxyType, it pickles and `json.dumps` takes it."""
-
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError("A result is read-only. Use dict(...) for a copy that you can change.")
-
-    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (dict(self),)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,7 +34,7 @@ def _freeze(value: Any) -> Any:
         copy.flags.writeable = False
         return copy
     if isinstance(value, Mapping):
-        return ReadOnlyDict({_freeze(key): _freeze(item) for key, item in value.items()})
+        return frozendict({_freeze(key): _freeze(item) for key, item in value.items()})
     if isinstance(value, list | tuple):
         return tuple(_freeze(item) for item in value)
     return value

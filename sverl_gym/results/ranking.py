@@ -1,17 +1,12 @@
 """Features in order of size, with the small ones folded into one row, for tables and plots alike."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from sverl_gym.errors import InputError
 from sverl_gym.shapley.estimates import standard_error
-
-if TYPE_CHECKING:
-    from sverl_gym.results.explanation import Explanation
+lazy from sverl_gym.results.explanation import Explanation
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """Results as versioned, strict JSON. A record's type hints say how each of its fields is read back."""
 
-from __future__ import annotations
-
 import base64
 import json
 import math
@@ -9,7 +7,7 @@ import os
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import MISSING
 from pathlib import Path
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
@@ -17,7 +15,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 import numpy as np
 
 from sverl_gym.errors import InputError, TooLargeError
-from sverl_gym.files import replacing
+from sverl_gym.files import replacing, stored_fields
 from sverl_gym.results.frozen import Frozen
 
 FORMAT = "sverl-gym result"
@@ -30,8 +28,8 @@ PACKED = {"packed": True}
 _NON_FINITE = ("NaN", "Infinity", "-Infinity")
 
 
-def write(record: Frozen, path: str | os.PathLike[str]) -> None:
-    document = {"format": FORMAT, "version": VERSION, "type": type(record).__name__, **_encode(record)}
+def write(record: Frozen, tag: str, path: str | os.PathLike[str]) -> None:
+    document = {"format": FORMAT, "version": VERSION, "type": tag, **_encode(record)}
     lines = (f"  {json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in document.items())
     text = "{\n" + ",\n".join(lines) + "\n}\n"
     _check_size(len(text), "This result")
@@ -69,7 +67,9 @@ def _check_size(size: int, what: str) -> None:
 
 def _encode(value: Any, packed: bool = False) -> Any:
     if isinstance(value, Frozen):
-        return {f.name: _encode(getattr(value, f.name), "packed" in f.metadata) for f in fields(value)}
+        return {
+            name: _encode(getattr(value, f.name), "packed" in f.metadata) for name, f in stored_fields(value).items()
+        }
     if isinstance(value, Mapping):
         return {str(key): _encode(item, packed) for key, item in value.items()}
     if isinstance(value, tuple):
@@ -120,13 +120,16 @@ def _decode(hint: Any, data: Any) -> Any:
 
 
 def _decode_record(kind: type[Frozen], data: dict[str, Any]) -> Frozen:
-    hints = get_type_hints(kind)
-    if odd := sorted(hints.keys() ^ data.keys()):
-        raise ValueError(f"the field {odd[0]!r} is {'missing' if odd[0] in hints else 'unknown'}")
-    decoded = {}
-    for name, hint in hints.items():
+    hints, known, decoded = get_type_hints(kind), stored_fields(kind), {}
+    if unknown := data.keys() - known.keys():
+        raise ValueError(f"the field {min(unknown)!r} is unknown")
+    for name, field in known.items():
+        if name not in data:
+            if field.default is MISSING and field.default_factory is MISSING:
+                raise ValueError(f"the field {name!r} is missing")
+            continue
         try:
-            decoded[name] = _decode(hint, data[name])
+            decoded[field.name] = _decode(hints[field.name], data[name])
         except (TypeError, ValueError) as error:
             raise ValueError(f"in {name!r}, {error}") from error
     return kind(**decoded)

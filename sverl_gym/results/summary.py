@@ -1,7 +1,5 @@
 """Sentences and tables, laid out for a console or as HTML."""
 
-from __future__ import annotations
-
 import math
 import re
 import sys
@@ -28,7 +26,7 @@ class Table:
         lines = [[printable(cell) for cell in row] for row in (self.header, *self.rows)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         return "\n".join(
-            "  " + "   ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+            "  " + "   ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:], strict=False)]).rstrip()
             for name, *cells in lines
         )
 

@@ -1,10 +1,9 @@
 """From standard errors to intervals, and to verdicts on what differs from zero."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
+lazy from scipy.special import ndtri, stdtrit
 
 from sverl_gym.errors import InputError
 from sverl_gym.shapley.design import student_factor
@@ -14,8 +13,6 @@ LEVEL = 0.95
 
 def critical_value(level: float = LEVEL, freedom: float = math.inf) -> float:
     """How many standard errors a two-sided interval reaches out, by Student's t."""
-    from scipy.special import ndtri, stdtrit
-
     if not 0 < level < 1:
         raise InputError(f"level={level!r} is not between 0 and 1. For a 95% interval, pass level=0.95.")
     quantile = (1 + level) / 2

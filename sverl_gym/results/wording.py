@@ -1,18 +1,13 @@
 """An explanation in plain words: the question, the table, the two ends, and how far to trust it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import repeat, zip_longest
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from sverl_gym.results.ranking import rank
 from sverl_gym.results.summary import NumberFormat, Summary, Table, count, listing
-
-if TYPE_CHECKING:
-    from sverl_gym.results.explanation import Explanation
+lazy from sverl_gym.results.explanation import Explanation
 
 ACTION_TAKEN = "the action taken"
 MOST_ROWS = 20

@@ -1,20 +1,16 @@
 """The masked policy (Equation 11), for a batch of envs that each hide their own features."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
+lazy from gymnasium.spaces import Box
 
 from sverl_gym.conditionals import Conditional
 from sverl_gym.equations import restrict_to_legal
 from sverl_gym.policy import Policy, sample_choices
 from sverl_gym.randomness import SharedGenerator
 from sverl_gym.rollouts.masking import fill_in, masks_unobserved, with_masks
-
-if TYPE_CHECKING:
-    from gymnasium.spaces import Box
 
 JITTER = 1e-4
 """The noise on every continuous action, as a share of half its range. It turns a chaotic return into an expectation."""

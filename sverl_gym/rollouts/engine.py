@@ -1,7 +1,5 @@
 """The rollout engine: many envs in lockstep, with one call of the conditional and the policy per step."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -19,8 +17,8 @@ from sverl_gym.rollouts.acting import Expecting, View, act_masked, jittered
 from sverl_gym.simulator import Simulator, Start
 from sverl_gym.simulator.clocks import shortest
 
-Scope = str | int
-Choose = Callable[[int, np.ndarray, View, SharedGenerator], tuple[np.ndarray, np.ndarray | None]]
+type Scope = str | int
+type Choose = Callable[[int, np.ndarray, View, SharedGenerator], tuple[np.ndarray, np.ndarray | None]]
 """From the step, the running lanes and their view, to actions and the next memory."""
 
 

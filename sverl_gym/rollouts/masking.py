@@ -1,7 +1,5 @@
 """Hiding features: the one place where an observation's hidden part is filled in."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Visited states, collected by running the agent."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Where rollouts begin: at one state, at resets, or at states that the agent visited."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol

@@ -1,10 +1,9 @@
 """The estimator for costly games without noise: evaluate the coalitions that tell a Gaussian process the most."""
 
-from __future__ import annotations
-
 from math import ceil, comb, inf
 
 import numpy as np
+lazy from scipy.linalg import solve_triangular
 
 from sverl_gym.shapley.design import Batch, Summary, with_ends
 from sverl_gym.shapley.distinct import DistinctRegression, draw_unseen
@@ -129,8 +128,6 @@ def _candidates(process: Process, played: np.ndarray, picks: int, rng: np.random
 
 def _most_telling(process: Process, candidates: np.ndarray, picks: int) -> np.ndarray:
     """Pick, one at a time, the candidate that removes most variance from the Shapley values, given those before."""
-    from scipy.linalg import solve_triangular
-
     known = process.coalitions
     explained, credited = (
         solve_triangular(process.factor, across.T, lower=True, check_finite=False)

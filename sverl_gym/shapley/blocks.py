@@ -1,7 +1,5 @@
 """Designs in which each stream plays a whole block of coalitions and gives an unbiased estimate of its own."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import ceil, inf

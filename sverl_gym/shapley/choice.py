@@ -1,7 +1,5 @@
 """Which design samples a game, for each named estimator and for "auto"."""
 
-from __future__ import annotations
-
 from sverl_gym.shapley.active import Active
 from sverl_gym.shapley.blocks import Blocks, Cycles, Permutations
 from sverl_gym.shapley.design import GROUPS, Design

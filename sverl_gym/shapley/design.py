@@ -1,7 +1,5 @@
 """What all sampling designs share: their interface, and errors from independent groups."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, Protocol
 

@@ -1,7 +1,5 @@
 """Paired regression for a game without noise, where no coalition is worth evaluating twice."""
 
-from __future__ import annotations
-
 from math import comb, inf
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The values of chosen coalitions, and what features do alone and in pairs."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,7 +1,5 @@
 """What the estimators return. Every array has a last axis of `k` outputs."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

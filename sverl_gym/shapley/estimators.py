@@ -1,7 +1,5 @@
 """The entry points: choose an estimator for a game and a budget, and run it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from numbers import Integral
 

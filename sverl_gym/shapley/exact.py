@@ -1,7 +1,5 @@
 """Shapley values from a table of every coalition's value. Row index = bit mask; bit i = feature i observed."""
 
-from __future__ import annotations
-
 from math import comb
 
 import numpy as np

@@ -1,7 +1,5 @@
 """What an estimator may ask of a game. True means observed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -10,7 +8,7 @@ import numpy as np
 
 from sverl_gym.errors import InputError
 
-Game = Callable[[np.ndarray], np.ndarray]
+type Game = Callable[[np.ndarray], np.ndarray]
 """Maps coalitions, Booleans `(m, n)`, to values `(m,)` or `(m, k)`."""
 
 

@@ -6,14 +6,15 @@ partly known. Each section of the kernel is a sum of products over the features,
 are the integral of its gradient along the cube's diagonal, which Gauss-Legendre quadrature gives.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from math import ceil, sqrt
 
 import numpy as np
 from numpy.polynomial import hermite, legendre
+lazy from scipy.linalg import cho_solve, cholesky
+lazy from scipy.linalg.lapack import dpotri
+lazy from scipy.optimize import minimize
 
 TREND_VARIANCE, TREND_DEGREE = 30.0, 3
 ROUGH_VARIANCE, ROUGH_RATE, JITTER = 0.03, 4.0, 1e-6
@@ -92,8 +93,6 @@ class Process:
     """
 
     def __init__(self, kernel: Kernel, coalitions: np.ndarray, values: np.ndarray) -> None:
-        from scipy.linalg import cho_solve, cholesky
-
         self.kernel, self.coalitions = kernel, coalitions
         self.level = float(np.exp(2 * kernel.log_amplitude(coalitions)).mean())
         self._rough = Kernel(np.full_like(kernel.rates, ROUGH_RATE / len(kernel.rates)))
@@ -104,8 +103,6 @@ class Process:
 
     @cached_property
     def precision(self) -> np.ndarray:
-        from scipy.linalg.lapack import dpotri
-
         lower, _ = dpotri(self.factor, lower=True)
         precision = lower + lower.T
         precision[np.diag_indices_from(lower)] /= 2
@@ -146,8 +143,6 @@ def kernel_from(settings: np.ndarray) -> Kernel:
 
 def fit_settings(coalitions: np.ndarray, values: np.ndarray, start: np.ndarray | None) -> np.ndarray:
     """The most probable settings for `kernel_from`. All but the first have standard normal priors."""
-    from scipy.optimize import minimize
-
     n = coalitions.shape[1]
     start = np.concatenate([[np.log(2 / n)], np.zeros(n + 2)]) if start is None else start
     bounds = [(np.log(0.02 / n), np.log(16 / n)), (-2.5, 2.5), (0, 2)] + [(-0.99 / IMPORTANCE_SPREAD, 8)] * n

@@ -1,7 +1,5 @@
 """The one place where a game is played: it seeds requests, checks answers and counts the cost."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count, islice
 from math import ceil, inf, isclose

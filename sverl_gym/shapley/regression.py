@@ -1,7 +1,5 @@
 """Weighted regression on complementary pairs, pooled over groups, with a delete-one-group jackknife."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from math import inf
 

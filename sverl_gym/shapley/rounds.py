@@ -1,7 +1,5 @@
 """Sampling in a few growing rounds, until the errors meet the tolerance or the budget is spent."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from math import ceil, inf, isclose
 

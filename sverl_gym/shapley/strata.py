@@ -1,7 +1,5 @@
 """The sampling law over complementary pairs of coalitions, and how it follows variance and cost."""
 
-from __future__ import annotations
-
 from itertools import combinations
 from math import comb
 

@@ -5,8 +5,6 @@ pairwise in the game. Here the weights are those of least expected error under a
 exact for pairwise games and unbiased for every game.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import lru_cache
 

@@ -1,7 +1,5 @@
 """Time limits: finding the counters behind them, and restarting those at the explained state."""
 
-from __future__ import annotations
-
 import bisect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +14,7 @@ from sverl_gym.features.tracing import layers
 from sverl_gym.simulator.probing import Probe, side_by_side
 from sverl_gym.simulator.stack import is_stock
 
-Reach = Callable[[Probe, int], gym.Env]
+type Reach = Callable[[Probe, int], gym.Env]
 """Gives a new env that has played a probe's first steps."""
 
 LONGEST_EPISODE = 10_000
@@ -145,7 +143,7 @@ def _reads_a_series(probes: Sequence[Probe], longest: Probe, reach: Reach) -> bo
             Counter(*key, start, stride).set(env, _LONGEST_LIMIT)
             try:
                 env.step(longest.actions[0])
-            except (LookupError, ValueError):
+            except LookupError, ValueError:
                 return True
     return False
 

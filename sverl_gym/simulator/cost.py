@@ -5,8 +5,6 @@ It comes from counting the lines of Python that a step runs, with an allowance f
 The one exception is a step that spends milliseconds outside Python, which would otherwise be given days of work.
 """
 
-from __future__ import annotations
-
 import math
 import sys
 import time

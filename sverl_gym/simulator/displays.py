@@ -1,11 +1,10 @@
 """What an env holds in order to draw. Copies do without it, unless their observations are pictures."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
+lazy import pygame
 
 from sverl_gym.simulator.stack import package
 
@@ -33,6 +32,4 @@ def is_surface(value: Any) -> bool:
 
 def reduce_surface(surface: Any) -> tuple:
     """A pygame surface as `__reduce__` would give it, if it had one."""
-    import pygame
-
     return pygame.image.frombytes, (pygame.image.tobytes(surface, "RGBA"), surface.get_size(), "RGBA")

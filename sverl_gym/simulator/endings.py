@@ -1,7 +1,5 @@
 """Recognising a terminal state from its observation, in the envs where that can be done without stepping."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

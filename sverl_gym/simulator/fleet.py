@@ -1,7 +1,5 @@
 """Many envs stepped in lockstep."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +12,7 @@ from sverl_gym.features.layout import Layout
 from sverl_gym.features.tracing import layers
 from sverl_gym.simulator.stack import mask_method
 
-Step = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+type Step = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 """Rows, rewards, terminated and truncated, one of each for every env that is still running."""
 
 

@@ -4,8 +4,6 @@
 loses their state; it leaves closures reading the original; and it gives every copy the same random numbers.
 """
 
-from __future__ import annotations
-
 import copy
 import copyreg
 import io
@@ -14,7 +12,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import cloudpickle
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
@@ -22,6 +19,7 @@ from gymnasium.utils import EzPickle
 
 from sverl_gym.errors import RestoreError
 from sverl_gym.features.tracing import layers
+from sverl_gym.pickling import Pickler, identity
 from sverl_gym.simulator.displays import holds_picture, is_display, is_surface, reduce_surface
 from sverl_gym.simulator.generators import GENERATORS, seeded
 from sverl_gym.simulator.stack import env_name, is_left_out, is_stock, kept_layers, package
@@ -33,7 +31,7 @@ _UNUSED = np.random.default_rng(0)
 _LARGE_ARRAY_BYTES = 1 << 18
 _CANNOT_PICKLE = (TypeError, ValueError, RuntimeError, pickle.PicklingError)
 
-Factory = Callable[[], gym.Env]
+type Factory = Callable[[], gym.Env]
 
 
 @dataclass(frozen=True)
@@ -128,7 +126,7 @@ class _Reader(pickle.Unpickler):
     """A subclass only so that an instance can be given its own `persistent_load`."""
 
 
-class _Writer(cloudpickle.Pickler):
+class _Writer(Pickler):
     def __init__(
         self,
         env: gym.Env,
@@ -167,9 +165,9 @@ class _Writer(cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if self.swap and value is self.swap[0]:
-            return _same, (self.swap[1],)
+            return identity, (self.swap[1],)
         if isinstance(value, gym.Wrapper) and is_left_out(value):
-            return _same, (value.env,)
+            return identity, (value.env,)
         if value is self.base and self.maker:
             state = {name: x for name, x in self._state(value).items() if isinstance(x, _SETTINGS)}
             return *self.maker, {**state, "render_mode": self._render_mode(value)}, None, None, _set_attributes
@@ -244,7 +242,3 @@ def _construct(creator: Callable[..., gym.Env], args: tuple, kwargs: dict[str, A
 
 def _set_attributes(value: Any, state: dict[str, Any]) -> None:
     vars(value).update(state)
-
-
-def _same(value: Any) -> Any:
-    return value

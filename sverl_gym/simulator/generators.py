@@ -1,7 +1,5 @@
 """The random generators of a copied env: finding them, restarting them, and standing in for the global ones."""
 
-from __future__ import annotations
-
 import copy
 import hashlib
 import random

@@ -1,7 +1,5 @@
 """From an observation to a simulator state that provably shows it, and back."""
 
-from __future__ import annotations
-
 import copy
 import pickle
 from collections.abc import Callable, Sequence
@@ -117,7 +115,7 @@ def _reads_as(value: Any, row: np.ndarray, layout: Layout) -> bool:
         return False
     try:
         rows = layout.encode_many([value])
-    except (ValueError, TypeError, KeyError, IndexError):
+    except ValueError, TypeError, KeyError, IndexError:
         return False
     return bool(np.allclose(rows[0], row, rtol=1e-4, atol=1e-5))
 
@@ -145,7 +143,7 @@ def _fingerprint(value: Any) -> Any:
         return None
     try:
         return pickle.dumps(value)
-    except (TypeError, AttributeError, pickle.PicklingError):
+    except TypeError, AttributeError, pickle.PicklingError:
         return None
 
 

@@ -1,7 +1,5 @@
 """Episodes, by the agent or at random, against which every way of restoring an env is proved."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -35,7 +33,7 @@ class Probe:
         return sorted({-(-len(self.actions) * eighths // 8) for eighths in (1, 4, 7)})
 
 
-Player = Callable[[np.ndarray, np.ndarray | None], Any]
+type Player = Callable[[np.ndarray, np.ndarray | None], Any]
 """From a row and its action mask to an action. One player plays one episode."""
 
 

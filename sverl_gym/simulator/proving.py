@@ -1,7 +1,5 @@
 """Finding out how an env can be restored, by stepping copies side by side before anything relies on them."""
 
-from __future__ import annotations
-
 import copy
 import functools
 from collections.abc import Callable
@@ -135,7 +133,7 @@ class _Proof:
         try:
             for one in self.probes if private.arrays else ():
                 side_by_side([self.reach(one, 0)], one.script(), self.layout)
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             self.simulator.blueprint = private
 
     def _forgets_at_reset(self) -> bool:

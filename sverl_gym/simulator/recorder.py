@@ -1,7 +1,5 @@
 """Keeping states so that they can be explained later."""
 
-from __future__ import annotations
-
 import copy
 from collections import deque
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Reaching a state again by repeating the reset and the actions that led to it."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

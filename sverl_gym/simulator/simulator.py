@@ -1,7 +1,5 @@
 """Private copies of the caller's env, started afresh or restored to a state."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """The layers of a wrapped env, and what is known about Gymnasium's and SB3's own."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import gymnasium as gym

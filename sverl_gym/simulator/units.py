@@ -1,7 +1,5 @@
 """Normalising wrappers: holding their statistics still, and seeing through them."""
 
-from __future__ import annotations
-
 import math
 
 import gymnasium as gym

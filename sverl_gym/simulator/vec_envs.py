@@ -1,18 +1,17 @@
 """Whatever the caller passes as an env, as one plain `gym.Env`. SB3's VecEnv wrappers become Gymnasium wrappers."""
 
-from __future__ import annotations
-
 import copy
 import gc
+import pickle
 import sys
 from collections.abc import Callable
 from typing import Any
 
-import cloudpickle
 import gymnasium as gym
 import numpy as np
 
 from sverl_gym.errors import InputError, RestoreError
+from sverl_gym.pickling import dumps
 from sverl_gym.simulator.freezing import freeze_for_reset
 
 _PASSIVE = ("VecMonitor", "VecCheckNan", "VecVideoRecorder")
@@ -156,7 +155,7 @@ def _join(frames: np.ndarray, frame: Any, axis: int, shift: bool) -> np.ndarray:
 def _fetch(source: Any) -> gym.Env:
     """A copy of a SubprocVecEnv's first env. `get_attr` would pickle it, which loses state or kills the process."""
     source.set_attr(_Courier.NAME, _Courier(), indices=0)
-    reply = cloudpickle.loads(source.env_method(_Courier.NAME, indices=0)[0])
+    reply = pickle.loads(source.env_method(_Courier.NAME, indices=0)[0])
     if isinstance(reply, RestoreError):
         raise reply
     return reply.thaw()
@@ -172,6 +171,6 @@ class _Courier:
         env = next(env for env in envs if vars(env).get(self.NAME) is self)
         delattr(env, self.NAME)
         try:
-            return cloudpickle.dumps(freeze_for_reset(env))
+            return dumps(freeze_for_reset(env))
         except RestoreError as error:
-            return cloudpickle.dumps(error)
+            return dumps(error)

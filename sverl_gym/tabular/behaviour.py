@@ -1,10 +1,7 @@
 """What the agent does in a model when it sees everything: its occupancy, its values and its excursions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy import sparse
@@ -14,11 +11,9 @@ from sverl_gym.errors import InputError, ModelError
 from sverl_gym.tabular.chains import MOST_SWEEPS, Chain, sweeps
 from sverl_gym.tabular.model import Growing, Model, too_large
 from sverl_gym.tabular.regions import Region, explore
+lazy from sverl_gym.policy import Policy
 
-if TYPE_CHECKING:
-    from sverl_gym.policy import Policy
-
-Returns = Callable[[np.ndarray], np.ndarray]
+type Returns = Callable[[np.ndarray], np.ndarray]
 """From probabilities `(m, L)` of the L legal actions at the explained state to expected returns `(m,)`."""
 
 CELLS_PER_BATCH = 1_000_000

@@ -1,12 +1,12 @@
 """Expected returns and visits in a Markov chain. A return that diverges is NaN."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
+lazy from scipy.sparse.csgraph import connected_components, dijkstra
+lazy from scipy.sparse.linalg import splu
 
 from sverl_gym.equations import MOST_EXPECTED_STEPS
 from sverl_gym.errors import EndlessError, TooLargeError
@@ -83,8 +83,6 @@ def _accumulate(
 
 def _solve(moves: sparse.sparray, gains: np.ndarray) -> np.ndarray:
     """The solution of `x = gains + moves @ x`."""
-    from scipy.sparse.linalg import splu
-
     if not len(gains):
         return gains
     # The nudge keeps a loop that rounding has closed from being singular. Its huge number of steps then gives it away.
@@ -94,8 +92,6 @@ def _solve(moves: sparse.sparray, gains: np.ndarray) -> np.ndarray:
 
 def _closed_states(moves: sparse.csr_array) -> np.ndarray:
     """Whether each state lies in a class that the chain can neither leave nor end in."""
-    from scipy.sparse.csgraph import connected_components
-
     count, labels = connected_components(_for_c_routines(moves), connection="strong")
     sources, targets = (labels[ends] for ends in moves.nonzero())
     leaks = np.zeros(count, bool)
@@ -106,8 +102,6 @@ def _closed_states(moves: sparse.csr_array) -> np.ndarray:
 
 def _reaching(moves: sparse.csr_array, targets: np.ndarray) -> np.ndarray:
     """Whether each state has a path to one of the targets."""
-    from scipy.sparse.csgraph import dijkstra
-
     if not targets.any():
         return targets
     return np.isfinite(dijkstra(_for_c_routines(moves.T), indices=np.flatnonzero(targets), min_only=True))

@@ -1,15 +1,14 @@
 """Holding a model against the live env before it is trusted."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
+lazy from scipy.special import gammaln
 
 from sverl_gym.errors import ModelError, SverlError
 from sverl_gym.features.layout import Layout
@@ -19,9 +18,7 @@ from sverl_gym.simulator.stack import mask_method
 from sverl_gym.tabular.model import ENDED, Model
 from sverl_gym.tabular.rules import Rules
 from sverl_gym.tabular.steering import Steering
-
-if TYPE_CHECKING:
-    from sverl_gym.features import Actions
+lazy from sverl_gym.features import Actions
 
 _HARMLESS_WRAPPERS = (wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker)
 _PLAY_BY_THEIR_MODEL = ("gymnasium.envs.toy_text.", "sverl_envs.")
@@ -201,8 +198,6 @@ def _too_unlikely(tallies: Sequence[tuple[Sequence[float], Sequence[int]]]) -> b
     The statistics are likelihood ratios: of Dirichlet priors around the model, from wide to tight, against the model.
     If the model is right they have mean 1, however the actions were chosen, and so pass x with probability below 1 / x.
     """
-    from scipy.special import gammaln
-
     if not tallies:
         return False
     probs, counts = (np.concatenate(part) for part in zip(*tallies, strict=True))

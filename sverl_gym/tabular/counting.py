@@ -1,7 +1,5 @@
 """Exact Shapley values past 2**n, for a game that depends only on which of a few states a coalition leaves possible."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The games that keep features hidden: for a number of steps, or for good (global SVERL-P, Equation 12)."""
 
-from __future__ import annotations
-
 from functools import cached_property
 
 import numpy as np

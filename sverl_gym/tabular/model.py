@@ -1,7 +1,5 @@
 """A transition model as a table that grows: states get a number when first met, and actions are expanded on demand."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The part of a model that a question needs, as arrays."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property

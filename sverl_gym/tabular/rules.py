@@ -1,7 +1,5 @@
 """Reading the transition model that an env declares: Gymnasium's `P` table, or our protocol."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,10 +1,7 @@
 """Every SVERL game, solved exactly on a model."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,12 +14,10 @@ from sverl_gym.tabular.lasting_games import MOST_WEIGHTS, LastingGame
 from sverl_gym.tabular.model import Model, too_large
 from sverl_gym.tabular.regions import MOST_PAIRS, MOST_STATES
 from sverl_gym.tabular.state_games import StateGames
+lazy from sverl_gym.features import Features
+lazy from sverl_gym.policy import Policy
 
-if TYPE_CHECKING:
-    from sverl_gym.features import Features
-    from sverl_gym.policy import Policy
-
-Scope = str | int
+type Scope = str | int
 
 _MOST_TABLE_CELLS = 2**24
 _COUNTING_WORK = 2**22

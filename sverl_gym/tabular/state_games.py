@@ -1,10 +1,7 @@
 """The games that hide features in the explained state only: policy, value, q, local SVERL-P and one blind step."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,9 +9,7 @@ from sverl_gym.equations import Candidates, agreement, conditional_means, expect
 from sverl_gym.errors import EndlessError
 from sverl_gym.shapley import Game
 from sverl_gym.tabular.behaviour import Behaviour, Returns
-
-if TYPE_CHECKING:
-    from sverl_gym.features import Features
+lazy from sverl_gym.features import Features
 
 _STATES_PER_REGION = 512
 
@@ -34,7 +29,7 @@ class StateGames:
             return
         for batch in np.array_split(states, 1 + len(states) // _STATES_PER_REGION):
             returns = self.behaviour.local_returns(batch) if scope == "local" else self._first_step_returns(batch)
-            yield from map(self._performance, batch, returns)
+            yield from map(self._performance, batch, returns, strict=False)
 
     def has_critic(self, kind: str) -> bool:
         return self.behaviour.policy.has_q if kind == "q" else self.behaviour.policy.has_value

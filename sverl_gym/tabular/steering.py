@@ -1,7 +1,5 @@
 """Choosing actions that put a model to the test."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from sverl_gym.errors import TooLargeError

@@ -35,7 +35,7 @@ def test_results_and_their_copies_are_frozen(duplicate):
     for array in (result.values, result.deviations, result.effects.loss_alone):
         with pytest.raises(ValueError, match="read-only"):
             array[0] = 1
-    with pytest.raises(TypeError, match="read-only"):
+    with pytest.raises(TypeError, match="item assignment"):
         result.diagnostics["conditional_scores"]["vae"] = 0
     assert json.loads(json.dumps(result.cost)) == {"env_steps": 12345, "seconds": 1.5}
 

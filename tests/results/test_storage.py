@@ -19,7 +19,7 @@ def assert_same(first, second):
     assert type(first) is type(second)
     if dataclasses.is_dataclass(first):
         assert_same(vars(first), vars(second))
-    elif isinstance(first, dict):
+    elif isinstance(first, dict | frozendict):
         assert first.keys() == second.keys()
         for key in first:
             assert_same(first[key], second[key])
