@@ -23,3 +23,7 @@ class TooLargeError(SverlError):
 
 class EndlessError(SverlError):
     """An episode never ends, or a return diverges."""
+
+
+class BudgetError(InputError):
+    """A budget too small to give any answer."""

@@ -46,10 +46,10 @@ class SharedGenerator(np.random.Generator):
         """The same source of numbers, for some of the rows."""
         return SharedGenerator(self.bit_generator, self.streams[rows])
 
-    def random(self, size: Any = None, dtype: Any = np.float64) -> Any:  # type: ignore[override]
+    def random(self, size: Any = None, dtype: Any = np.float64) -> Any:
         return self._shared(super().random, size, dtype)
 
-    def standard_normal(self, size: Any = None, dtype: Any = np.float64) -> Any:  # type: ignore[override]
+    def standard_normal(self, size: Any = None, dtype: Any = np.float64) -> Any:
         return self._shared(super().standard_normal, size, dtype)
 
     def _shared(self, draw: Any, size: Any, dtype: Any) -> Any:

@@ -1,6 +1,6 @@
 """Running independent tasks here or in joblib workers, with the same numbers either way."""
 
-import math
+import hashlib
 import pickle
 import sys
 import threading
@@ -9,109 +9,150 @@ import uuid
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
 lazy import joblib
-lazy from tqdm.auto import tqdm
 
 from sverl_gym.errors import InputError
 from sverl_gym.pickling import dumps
+from sverl_gym.run import current_run, deadline_in
 
 _SECONDS_TO_START_WORKERS = 1.5
 _SECONDS_TO_SHARE_OUT = 0.15
-_SECONDS_BEFORE_A_BAR = 2.0
-_PARCELS_KEPT = 12
+_BYTES_REMEMBERED = 2**28
+_BROADCASTS_KEPT = 12
+_THREADED = ("torch", "scipy.linalg", "sklearn.ensemble")
 
 # Tasks seed the global generators and share a policy, so threads of one process take turns.
 _turn = threading.RLock()
 _received: OrderedDict[str, Any] = OrderedDict()
 
 
-class Parcel:
+class Broadcast:
     """A value that many tasks share. Each worker receives it once, and keeps it under `token`."""
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
-        self.token = uuid.uuid4().hex
+    def __init__(self, value: Any, *, like: Any = None) -> None:
+        """Values with equal `like` get the same token, so that a later call finds this one's work."""
+        self.value, self.token = value, uuid.uuid4().hex
+        with suppress(Exception):  # what cannot be pickled keeps the random token
+            self.token = self.token if like is None else _digest(dumps(like))
 
     @cached_property
     def packed(self) -> bytes:
         return dumps(self.value)
 
 
+def _digest(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=16).hexdigest()
+
+
 class Workers:
-    """Spreads tasks over the active joblib backend once that pays. Tasks run on one thread wherever they run."""
+    """Spreads tasks over the active joblib backend once that pays. Tasks run on one thread wherever they run.
+
+    It remembers results, so a call that was interrupted, or that asks for more, repeats nothing.
+    """
 
     def __init__(self, n_jobs: int | None = None) -> None:
         if n_jobs is not None and (isinstance(n_jobs, bool) or not isinstance(n_jobs, int) or n_jobs == 0):
             raise InputError(f"n_jobs must be a number of workers, -1 for all cores, or None; got {n_jobs!r}.")
-        self.n_jobs = -1 if n_jobs is None else n_jobs
+        self._n_jobs = n_jobs
         self._delivered: set[str] = set()
         self._seconds_alone = 0.0
         self._started = False
+        self._finished: OrderedDict[str, tuple[Any, int]] = OrderedDict()
+        self._finished_bytes = 0
+
+    @property
+    def n_jobs(self) -> int:
+        """The caller's choice, else that of joblib's `parallel_config`, else all cores."""
+        return self._n_jobs or joblib.parallel.get_active_backend()[1] or -1
 
     def map[T](
         self,
         function: Callable[..., T],
-        shared: Sequence[Parcel],
+        shared: Sequence[Broadcast],
         tasks: Sequence[Any],
         *,
         seconds: float,
-        on_result: Callable[[T], object] | None = None,
+        units: Callable[[T], float] = lambda result: 0,
+        keys: Sequence[Any] | None = None,
+        usable: Callable[[Any, T], bool] = lambda task, result: True,
     ) -> list[T]:
-        """`function(*shared values, task)` for each task, in order. `seconds` is a guess at their total time."""
-        results: dict[int, T] = {}
-        for index, result in self._run(function, shared, tasks, seconds):
-            results[index] = result
-            if on_result:
-                on_result(result)
+        """`function(*shared values, task)` for each task, in order.
+
+        `seconds` is a guess at their total time, and `units` says how much of the run's stage a result makes up.
+        With `keys`, which must tell tasks apart, a remembered result is taken where it is `usable` for the task.
+        """
+        run, results = current_run(), dict[int, T]()
+        prefix = "".join([function.__name__, *(one.token for one in shared)])
+        names = [prefix + _digest(pickle.dumps(key)) for key in keys or ()]
+        for index, name in enumerate(names):
+            if name in self._finished and usable(tasks[index], self._finished[name][0]):
+                self._finished.move_to_end(name)
+                results[index] = self._finished[name][0]
+                run.advance(units(results[index]))
+        pending = {index: task for index, task in enumerate(tasks) if index not in results}
+        if pending:
+            run.admit()
+        before = time.perf_counter()
+        for index, result in self._run(function, shared, pending, seconds / max(len(tasks), 1)):
+            results[index], now = result, time.perf_counter()
+            if names:
+                self._remember(names[index], result)
+            run.advance(units(result), now - before)
+            before = now
         return [results[index] for index in range(len(tasks))]
 
+    def _remember(self, name: str, result: Any) -> None:
+        size = 1000 + result.nbytes
+        self._finished_bytes += size - self._finished.pop(name, (None, 0))[1]
+        self._finished[name] = result, size
+        while self._finished_bytes > _BYTES_REMEMBERED:
+            self._finished_bytes -= self._finished.popitem(last=False)[1][1]
+
     def _run[T](
-        self, function: Callable[..., T], shared: Sequence[Parcel], tasks: Sequence[Any], seconds: float
+        self, function: Callable[..., T], shared: Sequence[Broadcast], pending: dict[int, Any], seconds_each: float
     ) -> Iterator[tuple[int, T]]:
-        for index, task in enumerate(tasks):
-            left = len(tasks) - index
-            if left > 1 and self._pays(seconds * left / len(tasks), shared):
-                yield from self._spread(function, shared, dict(list(enumerate(tasks))[index:]))
+        while pending:
+            if len(pending) > 1 and self._pays(seconds_each * len(pending), shared):
+                yield from self._spread(function, shared, pending)
                 return
-            began = time.perf_counter()
+            current_run().check()
+            index, began = next(iter(pending)), time.perf_counter()
             with one_thread():
-                result = function(*(parcel.value for parcel in shared), task)
-            took = time.perf_counter() - began
-            self._seconds_alone += took
-            seconds = took * len(tasks)
+                result = function(*(one.value for one in shared), pending.pop(index))
+            seconds_each = time.perf_counter() - began
+            self._seconds_alone += seconds_each
             yield index, result
 
-    def _pays(self, seconds: float, shared: Sequence[Parcel]) -> bool:
-        if self.n_jobs == 1 or seconds < _SECONDS_TO_SHARE_OUT:
-            return False
-        if joblib.effective_n_jobs(self.n_jobs) == 1:
+    def _pays(self, seconds: float, shared: Sequence[Broadcast]) -> bool:
+        if self._n_jobs == 1 or seconds < _SECONDS_TO_SHARE_OUT or joblib.effective_n_jobs(self.n_jobs) == 1:
             return False
         if self._started:
             return True
         work = seconds + self._seconds_alone / 2
-        if work <= _SECONDS_TO_START_WORKERS:
+        if work <= _SECONDS_TO_START_WORKERS or current_run().seconds_left < 6 * _SECONDS_TO_START_WORKERS:
             return False
         # A worker that has to import torch takes about three times as long to start.
-        return work > 3 * _SECONDS_TO_START_WORKERS or not any(b"torch" in parcel.packed for parcel in shared)
+        return work > 3 * _SECONDS_TO_START_WORKERS or not any(b"torch" in one.packed for one in shared)
 
     def _spread[T](
-        self, function: Callable[..., T], shared: Sequence[Parcel], pending: dict[int, Any]
+        self, function: Callable[..., T], shared: Sequence[Broadcast], pending: dict[int, Any]
     ) -> Iterator[tuple[int, T]]:
-        """Send the parcels with one task per worker, and again only when a worker says that it lacks them."""
+        """Send the shared values with one task per worker, and again only when a worker says that it lacks them."""
         self._started = True
         n_workers = joblib.effective_n_jobs(self.n_jobs)
-        tokens = [parcel.token for parcel in shared]
+        tokens = [one.token for one in shared]
+        deadline = time.time() + current_run().seconds_left
         wanted = set(tokens) - self._delivered
         self._delivered |= wanted
         while pending:
-            packed = {parcel.token: parcel.packed for parcel in shared if parcel.token in wanted}
+            packed = {one.token: one.packed for one in shared if one.token in wanted}
             calls = [
-                joblib.delayed(_work)(function, tokens, packed if place < n_workers else {}, index, task)
+                joblib.delayed(_work)(function, tokens, packed if place < n_workers else {}, index, task, deadline)
                 for place, (index, task) in enumerate(pending.items())
             ]
             wanted = set()
@@ -132,7 +173,7 @@ def _dispatch(calls: list[Any], n_jobs: int) -> Iterator[Any]:
 
 
 def _work[T](
-    function: Callable[..., T], tokens: list[str], packed: dict[str, bytes], index: int, task: Any
+    function: Callable[..., T], tokens: list[str], packed: dict[str, bytes], index: int, task: Any, deadline: float
 ) -> tuple[int, set[str], T | None]:
     with _turn:
         for token in tokens:
@@ -140,11 +181,11 @@ def _work[T](
                 _received[token] = pickle.loads(packed[token])
             if token in _received:
                 _received.move_to_end(token)
-        while len(_received) > _PARCELS_KEPT:
+        while len(_received) > _BROADCASTS_KEPT:
             _received.popitem(last=False)
         if lacking := set(tokens) - set(_received):
             return index, lacking, None
-        with one_thread():
+        with one_thread(), deadline_in(deadline - time.time()):
             return index, set(), function(*(_received[token] for token in tokens), task)
 
 
@@ -154,7 +195,7 @@ def one_thread() -> Iterator[None]:
     torch = sys.modules.get("torch")
     with _turn:
         threads = torch and torch.get_num_threads()
-        with _thread_pools(torch is not None, "scipy.linalg" in sys.modules).limit(limits=1):
+        with _thread_pools(*(name in sys.modules for name in _THREADED)).limit(limits=1):
             if torch:
                 torch.set_num_threads(1)
             try:
@@ -168,30 +209,3 @@ def one_thread() -> Iterator[None]:
 def _thread_pools(*loaded: bool) -> ThreadpoolController:
     """Finding the pools takes milliseconds, so it is done again only when a library that brings one has loaded."""
     return ThreadpoolController()
-
-
-class ProgressBar:
-    """A bar that appears only once the work has taken two seconds, and leaves no trace. Short work pays nothing."""
-
-    def __init__(self, enabled: bool, total: float, label: str) -> None:
-        self.total, self.done = total, 0.0
-        self._label, self._due = label, time.perf_counter() + _SECONDS_BEFORE_A_BAR if enabled else math.inf
-        self._bar: tqdm | None = None
-
-    def update(self, amount: float = 1) -> None:
-        self.done += amount
-        if self._bar is None and self.done < self.total and time.perf_counter() > self._due:
-            shape = "{l_bar}{bar}| {remaining} left"
-            self._bar = tqdm(
-                total=max(self.total, self.done), initial=self.done, desc=self._label, leave=False, bar_format=shape
-            )
-        elif self._bar is not None:
-            self._bar.total = max(self.total, self.done)
-            self._bar.update(amount)
-
-    def __enter__(self) -> ProgressBar:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if self._bar is not None:
-            self._bar.close()

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -41,7 +42,7 @@ class Domain:
             np.ravel_multi_index(tuple(np.transpose(states)), (5, 5, 5, 4)) if self.name == "Taxi" else np.array(states)
         )
 
-    def panel(self, kind: str) -> Panel:
+    def panel(self, kind: Any) -> Panel:
         """Our values at the published states, which are also printed beside the authors'."""
         states, published = self.published(kind)
         result = self.explainer.explain_many(self.observations(states), kind=kind)

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from sverl_gym.conditionals.interface import Visits
 from sverl_gym.randomness import derive_seed
-from sverl_gym.workers import Parcel, ProgressBar, Workers, one_thread
+from sverl_gym.run import current_run
+from sverl_gym.workers import Broadcast, Workers, one_thread
 
 _NETWORK_REPLICATES = 6
 
@@ -22,9 +23,9 @@ def fit_replicates[T](
     if not seconds_each:  # These models are little more than their states, which a worker would only copy.
         with one_thread():
             return [fit(*task) for task in tasks]
-    with ProgressBar(progress, len(tasks), "Fitting") as bar:
-        seconds = seconds_each * len(tasks)
-        return workers.map(_fit_one, (Parcel(fit),), tasks, seconds=seconds, on_result=lambda _: bar.update())
+    current_run().stage("Fitting", seconds_each)
+    current_run().expect(len(tasks))
+    return workers.map(_fit_one, (Broadcast(fit),), tasks, seconds=seconds_each * len(tasks), units=lambda _: 1)
 
 
 def regroup(visits: list[Visits]) -> list[Visits]:

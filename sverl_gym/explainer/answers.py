@@ -33,12 +33,11 @@ def to_explanation(
     question: Question,
     answers: Sequence[Answer],
     states: list[State] | None,
-    many: bool,
-    why_sampled: str | None,
+    method: tuple[str, str | None],
     began: float,
 ) -> Explanation:
     """The answers as one result. `began` is when the work started, by `time.perf_counter`."""
-    problem = locator.problem
+    problem, many, why_sampled = locator.problem, locator.many, method[1]
     features, actions = problem.features, problem.policy.actions
     scalar = question.kind in ("performance", "value") or (question.kind == "q" and not actions.discrete)
     taken = _actions_taken(problem, locator.view(states)) if states and actions.discrete and not scalar else None
@@ -120,14 +119,21 @@ def _settings(problem: Problem, question: Question, answer: Answer, averaged: bo
     }
     if averaged:
         settings["start"] = question.start
-    if actions.continuous and question.kind == "performance":
+    if question.kind == "performance" and problem.world.profile.jitter:
         settings["jitter"] = JITTER
     return settings | answer.settings
 
 
 def _diagnostics(answers: Sequence[Answer]) -> dict[str, Any]:
     """The first answer's, with the shares and the errors taken over all of them."""
-    found = answers[0].diagnostics | {"converged": all(answer.estimate.converged for answer in answers)}
+    found: dict[str, Any] = answers[0].diagnostics | {"converged": all(answer.estimate.converged for answer in answers)}
+    if alike := [answer.diagnostics["alike_in"] for answer in answers if "alike_in" in answer.diagnostics]:
+        found |= {"alike_in": min(alike), "converged": False}
+    if "constant_features" in found:
+        constant = [set(answer.diagnostics.get("constant_features", ())) for answer in answers]
+        found["constant_features"] = [
+            name for name in found["constant_features"] if all(name in one for one in constant)
+        ]
     for name in ("outside_share", "unmatched_share"):
         if shares := [(a.diagnostics[name], a.n_states) for a in answers if name in a.diagnostics]:
             found[name] = sum(share * count for share, count in shares) / sum(count for _, count in shares)

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from sverl_gym.conditionals import Fitted, Source, Visits, fit_conditional
+from sverl_gym.conditionals.interface import thin
 from sverl_gym.conditionals.surrogate import Surrogate, fit_surrogates
 from sverl_gym.errors import InputError, TooLargeError
 from sverl_gym.explainer.locating import Locator, State
@@ -13,15 +14,20 @@ from sverl_gym.explainer.options import DEFAULT_TOLERANCE
 from sverl_gym.explainer.problem import Problem
 from sverl_gym.features import Columns
 from sverl_gym.games.returns import regress_returns
-from sverl_gym.games.setting import Arena, Models
+from sverl_gym.games.setting import Models
 from sverl_gym.games.targets import AgentTarget, Target
 from sverl_gym.rollouts.acting import View
 from sverl_gym.rollouts.masking import split_masks, with_masks
 from sverl_gym.rollouts.occupancy import MOST_BYTES, Episodes
-from sverl_gym.shapley.design import GROUPS
-from sverl_gym.workers import Parcel
+from sverl_gym.run import OutOfTime, current_run
+from sverl_gym.shapley.design import FEWEST_GROUPS, GROUPS
+from sverl_gym.workers import Broadcast
 
 _EXPLORED_FOR_CONSTANTS = 1000
+_SHARES_OF_TIME = (0.6, 0.6, 0.6, 1.0)
+"""Of the time left, for each attempt to collect and fit."""
+_COLLECTING_SHARE = 0.5
+_LIKELY_STEPS = 200_000
 _SURROGATE_MICROSECONDS = 1.5
 
 
@@ -34,18 +40,23 @@ class _OnMaskedRows:
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         view = View(*split_masks(rows, self.n_columns))
+        current_run().check()
         values = self.target(0, view, None)
         return values if view.legal is None or self.target.kind != "q" else np.where(view.legal, values, np.nan)
 
 
-class Fits:
+class FitCache:
     """The visited states, the conditional, and the functions of a state that are explained."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
+        self.fitted: Fitted | None = None
+        self.states_in_time: int | None = None
+        """The `n_states` that there was time for, if that was less than wanted."""
+        self._seconds_given, self._asked_for = 0.0, 0
         self.surrogates: dict[str, list[Surrogate]] = {}
         self._surrogate_models: dict[str, Models] = {}
-        self._targets: dict[str, Parcel] = {}
+        self._targets: dict[str, Broadcast] = {}
         n_states, row_bytes = problem.options.n_states, problem.layout.n_columns * problem.layout.dtype.itemsize
         if n_states and n_states * (row_bytes + 32) > MOST_BYTES:
             raise TooLargeError(
@@ -53,33 +64,80 @@ class Fits:
                 f"{MOST_BYTES >> 20:,} MB. Use at most {MOST_BYTES // (row_bytes + 32):,}."
             )
 
-    @cached_property
+    def fit(self) -> Fitted:
+        """Collect and fit, unless that is done. With too little time it takes fewer states, and notes how many."""
+        run, problem = current_run(), self.problem
+        if self.fitted and (self.states_in_time is None or run.max_seconds <= self._seconds_given):
+            return self.fitted
+        size = problem.options.n_states
+        if problem.examined:
+            run.later_seconds = _LIKELY_STEPS * min(problem.occupancy.step_seconds, 1e-4)
+        for share in _SHARES_OF_TIME if problem.logged is None else (1.0,):
+            try:
+                with run.limited(share):
+                    self.adopt(self._fit(size, share < 1))
+                break
+            except OutOfTime:
+                if share == 1:
+                    raise
+                occupancy = problem.occupancy
+                affordable = (
+                    occupancy.collected + _COLLECTING_SHARE * share * run.seconds_left / occupancy.step_seconds / 1.5
+                )
+                size = max(int(min(affordable, self._asked_for / 2)), 1)
+        self.states_in_time = None if size == problem.options.n_states else size
+        self._seconds_given, run.later_seconds = run.max_seconds, 0.0
+        return self.conditional
+
+    def adopt(self, fitted: Fitted) -> None:
+        """Take on a fit, and forget whatever followed from an earlier one."""
+        if self.fitted:
+            vars(self).update(vars(FitCache(self.problem)))
+            for name in [name for name in vars(self) if isinstance(getattr(FitCache, name, None), cached_property)]:
+                del vars(self)[name]
+        self.fitted = fitted
+
+    @property
     def conditional(self) -> Fitted:
+        assert self.fitted, "fit() comes first"
+        return self.fitted
+
+    def _fit(self, n_states: int | None, may_give_up: bool) -> Fitted:
         problem, options = self.problem, self.problem.options
-        collecting = problem.logged is None
+        collecting, collected = problem.logged is None, 0
+
+        def collect(count: int, states: int) -> list[Visits]:
+            nonlocal collected
+            self._asked_for = count * states
+            if n_states:  # each group needs a whole episode
+                count = min(count, max(int(n_states / problem.world.profile.episode_length), FEWEST_GROUPS))
+            with current_run().limited(_COLLECTING_SHARE if may_give_up else 1):
+                groups = problem.occupancy.groups(count, self._asked_for // count)
+            collected = sum(len(group.rows) for group in groups)
+            return [group.visits() for group in groups]
+
         source = Source(
             *self._columns,
             outputs=_OnMaskedRows(AgentTarget(problem.policy, "policy"), problem.layout.n_columns),
             output_cost=problem.policy.cost,
-            collect=self._collect if collecting else None,
+            collect=collect if collecting else None,
             most_states=problem.occupancy.most_states if collecting else 0,
             logged=None if collecting else self._logged(),
-            explored=self._explored if collecting else None,
+            explored=(lambda: problem.exploration.distinct_states(collected)) if collecting else None,
         )
         return fit_conditional(
             options.conditional,
             source,
-            n_states=options.n_states,
+            n_states=n_states,
             tolerance=DEFAULT_TOLERANCE,
             seed=problem.seed("conditional"),
             workers=problem.workers,
             device=options.device,
-            progress=options.progress,
         )
 
     @cached_property
     def samplers(self) -> Models:
-        return Models(Parcel(self.conditional.replicates), self.conditional.cost)
+        return Models(Broadcast(self.conditional.replicates), self.conditional.cost)
 
     def models(self, kind: str) -> Models:
         """What stands in for the hidden features in a question of this kind."""
@@ -101,15 +159,14 @@ class Fits:
                 seed=problem.seed("surrogate", kind),
                 workers=problem.workers,
                 device=problem.options.device,
-                progress=problem.options.progress,
             )
         if kind not in self._surrogate_models:
-            self._surrogate_models[kind] = Models(Parcel(self.surrogates[kind]), _SURROGATE_MICROSECONDS)
+            self._surrogate_models[kind] = Models(Broadcast(self.surrogates[kind]), _SURROGATE_MICROSECONDS)
         return self._surrogate_models[kind]
 
-    def target(self, kind: str) -> Parcel:
+    def target(self, kind: str) -> Broadcast:
         if kind not in self._targets:
-            self._targets[kind] = Parcel(self._target(kind))
+            self._targets[kind] = Broadcast(self._target(kind))
         return self._targets[kind]
 
     def value_source(self, kind: str) -> str:
@@ -131,12 +188,9 @@ class Fits:
     def repeatable(self) -> bool:
         """Whether the agent always gives the same answer at a state."""
         policy, rows = self.problem.policy, self.conditional.visits[0].rows
-        return not policy.opaque or not policy.varies(*split_masks(rows, self.problem.layout.n_columns))
-
-    def arena(self, gamma: float, horizon: int | None) -> Arena:
-        problem = self.problem
-        occupancy = problem.occupancy
-        return Arena(problem.world, problem.workers, gamma, horizon, occupancy.mean_length, occupancy.state_cost)
+        if self.problem.examined and self.problem.world.profile.random_agent:
+            return not policy.opaque
+        return not policy.opaque or not policy.varies(*split_masks(thin(rows, 500), self.problem.layout.n_columns))
 
     def varying(self, rows: np.ndarray | None, rollouts: bool) -> np.ndarray:
         """The features that take more than one value: in the visited states, in `rows`, or under random actions."""
@@ -146,7 +200,9 @@ class Fits:
             varies = varies | (rows != reference).any(axis=0)
         counted = self.conditional.name == "empirical" and problem.logged is None
         if not varies.all() and (rollouts or counted):
-            explored = problem.exploration.at_least(min(_EXPLORED_FOR_CONSTANTS, problem.occupancy.most_states // 8))
+            explored = problem.exploration.at_least(
+                min(_EXPLORED_FOR_CONSTANTS, problem.occupancy.most_states // 8, self.n_states)
+            )
             varies = varies | (explored.rows != reference).any(axis=0)
         return np.bincount(problem.features.owner, varies) > 0
 
@@ -178,20 +234,14 @@ class Fits:
                 "learn one from. Leave out states= so that the agent can be run, or use kind='policy'."
             )
         recur = self.conditional.name == "empirical"
-        arena = self.arena(options.gamma, options.horizon)
-        return regress_returns(arena, self.episodes, kind, recur, problem.seed("returns"), options.progress)
-
-    def _collect(self, count: int, states: int) -> list[Visits]:
-        return [group.visits() for group in self.problem.occupancy.groups(count, states)]
-
-    def _explored(self) -> np.ndarray:
-        problem = self.problem
-        return problem.exploration.distinct_states(problem.options.n_states or problem.occupancy.most_states // 4)
+        settings = problem.rollout_settings(options.gamma, options.horizon)
+        return regress_returns(settings, self.episodes, kind, recur, problem.seed("returns"))
 
     def _logged(self) -> Visits:
         rows = self.problem.logged
         assert rows is not None
         if self.problem.has_masks:
+            locator = Locator(self.problem)
             distinct, which = np.unique(rows, axis=0, return_inverse=True)
-            rows = with_masks(rows, Locator(self.problem).masks([State(row) for row in distinct])[which.ravel()])
+            rows = with_masks(rows, locator.masks([locator.checked(State(row)) for row in distinct])[which.ravel()])
         return Visits(rows, np.zeros(len(rows), np.int64))

@@ -18,14 +18,14 @@ from sverl_gym.rollouts.starts import OneOf, Starts, Visited, recall
 from sverl_gym.shapley.design import GROUPS
 from sverl_gym.simulator import Snapshot, Start
 from sverl_gym.simulator.endings import has_terminated, is_terminal_observation
+from sverl_gym.simulator.freezing import freeze
+from sverl_gym.simulator.placing import shows
 from sverl_gym.simulator.recorder import Tape, from_outside, tapes
 from sverl_gym.simulator.stack import legal_actions
 
 _FEWEST_OCCURRENCES, _ENOUGH_OCCURRENCES = 128, 4000
 
-BLANK_MEMORY = (
-    "The observation was not recorded, so the recurrent agent is taken to see it first, with an empty memory."
-)
+BLANK_MEMORY = "The observation was not recorded, so the agent is taken to see it first, with an empty memory."
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,17 @@ class State:
 class Locator:
     """Serves one call, as the caller's env may move on between calls."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+    def __init__(self, problem: Problem, many: bool = False) -> None:
+        self.problem, self.many = problem, many
         self.notes: list[str] = []
         self._recorded: dict[bytes, Snapshot] = {}
         self._unread: Iterator | None = None
         self._outer_tapes: dict[Tape, Tape] = {}
         self._views: dict[tuple[int, ...], View] = {}
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
 
     def read(self, state: Any) -> State:
         """An observation or a snapshot, checked."""
@@ -59,7 +63,11 @@ class Locator:
             terminal = is_terminal_observation(problem.env, problem.layout.decode(problem.units(state.row)))
         if terminal:
             raise _terminal(problem, state.row)
-        return state
+        if (np.abs(state.row) >= np.float32(problem.units.clip)).any():
+            self.note(
+                "The normaliser clipped a reading of this state, so the sensor's own value lies beyond the one shown."
+            )
+        return self._with_known_mask(state) if problem.has_masks and not snapshot else state
 
     def view(self, states: list[State]) -> View:
         """The states with their action masks and the agent's memory, where there are any."""
@@ -75,14 +83,15 @@ class Locator:
 
     def starts(self, state: State) -> Starts:
         """The simulator states to value. An observation that recurs stands for all that show it."""
-        problem, row = self.problem, state.row
-        simulator, recurrent = problem.simulator, problem.policy.memory_size > 0
+        problem, row, world = self.problem, state.row, self.problem.world
         if state.snapshot:
             return self._one(self._restore(state.snapshot, row), state)
-        failure = None
-        if simulator.placement and simulator.placement.hidden_state and not recurrent:
+        placement, recurrent, failure = world.copies.placement, problem.policy.memory_size > 0, None
+        placement = placement if placement and placement.knows(row) else None
+        if placement and placement.hidden_state and not recurrent:
             return self._one(Start(row), state)
-        recurs = not simulator.placement and not recurrent and problem.observations_recur
+        determined = placement and not placement.counters
+        recurs = not determined and not recurrent and problem.observations_recur
         if recurs and (occurrences := self._occurrences(row, thorough=True)):
             return occurrences
         if snapshot := self._find_recorded(row):
@@ -90,8 +99,12 @@ class Locator:
                 return self._one(self._restore(snapshot, row), self.checked(State(row, snapshot)))
             except RestoreError as error:
                 failure = error
-        if start := Start(row) if simulator.placement else self._live(row):
-            return self._one(start, state)
+        if not determined and (snapshot := self._live(row)):
+            return self._one(self._restore(snapshot, row), state)
+        if placement:
+            if placement.counters:
+                self.note("The observation does not show the env's count of steps, so it is taken to open an episode.")
+            return self._one(Start(row), state)
         if occurrences := self._occurrences(row, thorough=recurrent):
             return occurrences
         raise failure or RestoreError(
@@ -103,14 +116,14 @@ class Locator:
 
     def open(self, state: State) -> gym.Env:
         """A copy of the env in the state, or in one that shows it."""
-        (start,), _ = self.starts(state).draw(self.problem.world.value, 0, 1, np.random.default_rng(0))
-        return self.problem.simulator.open(start, 0)
+        (start,), _ = self.starts(state).draw(self.problem.world, 0, 1, np.random.default_rng(0))
+        return self.problem.world.copies.restore(start, 0)[0]
 
     def _as_the_agent_saw(self, snapshot: Snapshot) -> Snapshot:
         """The snapshot under all the env's wrappers. One recorded inside some of them is played through them."""
         if (tape := snapshot.tape) and _lacking(self.problem, snapshot):
             if tape not in self._outer_tapes:
-                self._outer_tapes[tape] = from_outside(self.problem.live_env(), tape)
+                self._outer_tapes[tape] = from_outside(self.problem.subject.live(), tape)
             snapshot = self._outer_tapes[tape].snapshot(snapshot.step)
         if lacking := _lacking(self.problem, snapshot):
             raise InputError(
@@ -125,30 +138,64 @@ class Locator:
         return OneOf([start])
 
     def _restore(self, snapshot: Snapshot, row: np.ndarray) -> Start:
-        simulator, tape, replay = self.problem.simulator, snapshot.tape, None
-        if snapshot.frozen and simulator.copyable:
+        world, tape, replay = self.problem.world, snapshot.tape, None
+        copies, copyable = world.copies, world.profile.copyable and not world.profile.needs_statistics
+        if snapshot.frozen and copyable:
             env = snapshot.frozen.thaw()
         elif tape is None:
             raise RestoreError(
-                f"A copy of {simulator.name} does not behave like the original, so it must be restored by replay. Wrap "
+                f"A copy of {world.name} does not behave like the original, so it must be restored by replay. Wrap "
                 "it before the reset, as in env = sv.Recorder(env)."
             )
         else:
-            usable = tape.before and (simulator.copyable or not tape.before.whole)
+            usable = tape.before and (copyable or not tape.before.whole) and not copies.long_lived
             replay = replace(tape.replay(snapshot.step), before=tape.before if usable else None)
-            env = simulator.play_back(replay, row)
+            env = copies.play_back(replay, row)
         if has_terminated(env):
             raise _terminal(self.problem, row)
-        return simulator.capture(env, row) if simulator.copyable else Start(row, replay=replay)
+        start = copies.capture(env, row) if world.profile.copyable else Start(row, replay=replay)
+        copies.close()
+        return start
 
-    def _live(self, row: np.ndarray) -> Start | None:
-        frozen = self.problem.simulator.live(self.problem.live_env(), row)
-        return self._restore(Snapshot(None, frozen), row) if frozen else None
+    def _live(self, row: np.ndarray) -> Snapshot | None:
+        """The caller's env, if it can be shown to stand in a state with this observation."""
+        problem = self.problem
+        frozen = freeze(problem.subject.live()) if problem.world.profile.rebuilds_observations else None
+        showing = frozen and shows(problem.world.copies.adopt(frozen.thaw()), row, problem.layout)
+        return Snapshot(None, frozen) if showing else None
+
+    def _with_known_mask(self, state: State) -> State:
+        """A bare observation, or the recorded or present state if the observation alone leaves its mask open."""
+        problem, row = self.problem, state.row
+        placement = problem.world.copies.placement
+        if self._declared_mask(row) is not None or (placement and placement.knows(row)):
+            return state
+        snapshot = self._find_recorded(row) or self._live(row)
+        occurrences = self._occurrences(row, thorough=True) if problem.observations_recur else None
+        if occurrences and occurrences.candidates:
+            pairs = zip(occurrences.groups, occurrences.candidates, strict=True)
+            masks = np.concatenate([group.legal[places] for group, places in pairs])
+            if (masks == masks[0]).all() and (len(masks) >= GROUPS or not snapshot):
+                return state
+        if snapshot:
+            return State(row, snapshot)
+        raise RestoreError(
+            f"The observation does not tell which actions are legal in {problem.name}. Pass sv.snapshot(env, "
+            "observation) while the env is in that state, or wrap it as env = sv.Recorder(env) before playing."
+        )
+
+    def _declared_mask(self, row: np.ndarray) -> np.ndarray | None:
+        """The mask that the env's own model gives an observation."""
+        *wrappers, base = layers(self.problem.env)
+        changed = any(hasattr(w, "action_masks") or w.observation_space != base.observation_space for w in wrappers)
+        if changed or not (hasattr(base, "legal_actions") and hasattr(base, "transitions")):
+            return None
+        return np.asarray(base.legal_actions(self.problem.layout.decode(row)), bool).ravel()
 
     def _find_recorded(self, row: np.ndarray) -> Snapshot | None:
         """The latest recorded state that showed the row. Episodes are read only as far back as is needed."""
         key = (row + 0).tobytes()
-        self._unread = self._unread or tapes(self.problem.live_env())
+        self._unread = self._unread or tapes(self.problem.subject.live())
         while key not in self._recorded and (tape := next(self._unread, None)):
             rows = self.problem.layout.encode_many(tape.observations) + 0
             for step in reversed(range(len(rows))):
@@ -158,6 +205,8 @@ class Locator:
     def _occurrences(self, row: np.ndarray, thorough: bool) -> Visited | None:
         """The decisions in the agent's own episodes at which it saw the row, in independent groups."""
         occupancy, n_states = self.problem.occupancy, self.problem.options.n_states or 0
+        if self.problem.world.profile.restore == "played from a reset":
+            return None
 
         def count(episodes: Episodes) -> int:
             return int((episodes.rows == row).all(axis=1).sum())
@@ -172,7 +221,7 @@ class Locator:
         if not len(showing):
             return None
         if len(showing) < GROUPS:
-            self.notes.append(
+            self.note(
                 f"Only {len(showing)} of the agent's episodes showed this observation, so the values are those of "
                 "the simulator states in them. Raise n_states to find more."
             )
@@ -181,35 +230,52 @@ class Locator:
         return Visited(groups, [np.flatnonzero((group.rows == row).all(axis=1)) for group in groups])
 
     def _legal(self, state: State) -> np.ndarray:
-        problem, snapshot = self.problem, state.snapshot
+        snapshot = state.snapshot
         if snapshot and snapshot.tape and not snapshot.frozen:
             return np.asarray(snapshot.tape.masks[snapshot.step])
-        *wrappers, base = layers(problem.env)
-        changed = any(hasattr(w, "action_masks") or w.observation_space != base.observation_space for w in wrappers)
-        if not changed and hasattr(base, "legal_actions") and hasattr(base, "transitions"):
-            return np.asarray(base.legal_actions(problem.layout.decode(state.row)), bool).ravel()
-        return np.asarray(legal_actions(self.open(state)))
+        declared = self._declared_mask(state.row)
+        legal = np.asarray(legal_actions(self.open(state))) if declared is None else declared
+        self.problem.world.simulator.close()
+        return legal
 
     def _memories(self, states: list[State]) -> np.ndarray:
-        """The memory of a recurrent agent that has read each state's episode so far."""
+        """The memory of an agent that has read each state's episode so far."""
         problem = self.problem
         histories: dict[int, tuple[Tape, dict[int, int]]] = {}
-        memories = np.zeros((len(states), problem.policy.memory_size), np.float32)
+        memories = problem.policy.blank_memory(len(states))
         for index, state in enumerate(states):
             snapshot = state.snapshot or self._find_recorded(state.row)
             if snapshot and snapshot.tape:
                 histories.setdefault(id(snapshot.tape), (snapshot.tape, {}))[1][index] = snapshot.step
             elif snapshot and snapshot.frozen and _is_mid_episode(snapshot.frozen.thaw()):
                 raise RestoreError(
-                    "A recurrent agent's memory is rebuilt from the episode so far, and this snapshot has no record "
+                    "The agent's memory is rebuilt from the episode so far, and this snapshot has no record "
                     "of it. Wrap the env before the reset, as in env = sv.Recorder(env)."
                 )
-            elif BLANK_MEMORY not in self.notes:
-                self.notes.append(BLANK_MEMORY)
+            else:
+                self.note(BLANK_MEMORY)
         for tape, steps in histories.values():
-            rows, places = problem.layout.encode_many(tape.observations), np.array(list(steps.values()))
-            memories[list(steps)] = recall(problem.policy, rows, np.zeros_like(places), places)
+            seen = View(
+                problem.layout.encode_many(tape.observations), np.array(tape.masks) if problem.has_masks else None
+            )
+            places = np.array(list(steps.values()))
+            if problem.policy.copies:
+                self._require_its_own_episode(tape, seen[: min(places.max() + 1, len(tape.actions))])
+            memories[list(steps)] = recall(problem.policy, seen, np.zeros_like(places), places)
         return memories
+
+    def _require_its_own_episode(self, tape: Tape, seen: View) -> None:
+        """An agent that has played since may no longer hold the memory with which it began the recorded episode."""
+        policy, memory, rng = self.problem.policy, None, np.random.default_rng(0)
+        for step in range(0 if self.problem.world.profile.random_agent else len(seen)):
+            view = seen[step : step + 1]
+            action, memory = policy.act(view.rows, rng, view.legal, memory)
+            if not np.allclose(action.ravel(), np.ravel(tape.actions[step]), rtol=1e-4, atol=1e-6):
+                raise RestoreError(
+                    f"The agent has a memory, and does not repeat the recorded episode: at step {step} it plays "
+                    f"{action[0]}, where {tape.actions[step]} was recorded. Pass the agent as it was when that episode "
+                    "began, or give it a method reset() that clears its memory."
+                )
 
 
 def _lacking(problem: Problem, snapshot: Snapshot) -> list[str]:

@@ -1,121 +1,110 @@
-"""The caller's agent and env, read once into the library's own terms."""
+"""The caller's agent and env, read into the library's own terms."""
 
-import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 from sverl_gym.conditionals.empirical import distinct
 from sverl_gym.errors import InputError
 from sverl_gym.explainer.options import Options
-from sverl_gym.features import find_actions, find_features, find_layout, read_states
+from sverl_gym.features import Layout, find_actions, find_features, find_layout, read_states
 from sverl_gym.games.returns import discounted_sums, padded_rewards
-from sverl_gym.pickling import dumps
-from sverl_gym.policy import Policy, make_policy
-from sverl_gym.randomness import derive_seed
-from sverl_gym.rollouts.engine import World
+from sverl_gym.games.setting import RolloutSettings
+from sverl_gym.judging import Subject, examine
+from sverl_gym.judging.agent import remembers
+from sverl_gym.policy import is_sb3
+from sverl_gym.randomness import derive_seed, private_globals
 from sverl_gym.rollouts.occupancy import Occupancy
-from sverl_gym.simulator import Simulator, prove
-from sverl_gym.simulator.cost import python_microseconds
-from sverl_gym.simulator.freezing import Factory
-from sverl_gym.simulator.probing import Player
+from sverl_gym.rollouts.world import World
+from sverl_gym.run import Run
 from sverl_gym.simulator.stack import env_name, kept_layers, mask_method
-from sverl_gym.simulator.units import SensorUnits, is_normalized, reward_scales
-from sverl_gym.simulator.vec_envs import plain_env
-from sverl_gym.workers import Parcel, Workers
+from sverl_gym.simulator.units import SensorUnits, fewest_states_seen, is_normalized, reward_scales
+from sverl_gym.workers import Broadcast, Workers, one_thread
 
 _STATES_TO_SEE_REPEATS = 2000
+_STATES_A_NORMALISER_NEEDS = 50
 
 
 class Problem:
-    """Nothing here steps an env until `simulator` is first used."""
+    """At first it knows only the env's spaces. `examine` plays the plain loop, and corrects what those suggested."""
 
-    def __init__(self, agent: Any, env: Any, features: Any, states: Any, options: Options, n_jobs: int | None) -> None:
-        self.options = options
-        self._given, self._factory = _make(env)
-        self.env = plain_env(self._given)
+    world: World
+    shared_world: Broadcast
+    occupancy: Occupancy
+    exploration: Occupancy
+    """Episodes of random actions, which stand in for all the states that can be reached."""
+
+    def __init__(self, agent: Any, env: Any, options: Options) -> None:
+        self.options, self.examined = options, False
+        self.subject = Subject.read(agent, env, options.deterministic, options.device, options.max_envs)
+        self.env = self.subject.template
         self.name, self.layers = env_name(self.env), kept_layers(self.env)
-        self.layout = find_layout(self.env)
-        self.features = find_features(self.env, self.layout, features)
-        self._policy = make_policy(
-            agent,
-            self.layout,
-            find_actions(self.env),
-            deterministic=options.deterministic,
-            device=options.device,
-            declared_space=self._given.observation_space,
-        )
-        self.agent_name = self._policy.name
+        self.features = find_features(self.env, find_layout(self.env), options.features)
+        self._actions = find_actions(self.env)
+        self.policy = next(self.subject.policies(self.layout, self._actions))
         self._require_normalization()
         self.units = SensorUnits(self.env, self.layout)
         self.has_masks = mask_method(self.env) is not None
-        self.logged = None if states is None else read_states(self.layout, self.features, states)
-        self.workers = Workers(n_jobs if self._policy.portable else 1)
+        self.logged = None if options.states is None else read_states(self.layout, self.features, options.states)
+        self.workers = Workers(options.n_jobs if self.policy.portable and not options.max_envs else 1)
 
-    def live_env(self) -> gym.Env:
-        """The caller's env as it stands now. It is only ever read."""
-        return plain_env(self._given)
-
-    def regroup(self, names: tuple[str, ...], owner: np.ndarray) -> None:
-        """Take on the features of a saved explainer."""
-        self.features = replace(self.features, names=names, owner=owner)
-        for stale in ("world", "occupancy"):
-            vars(self).pop(stale, None)
+    @property
+    def layout(self) -> Layout:
+        return self.features.layout
 
     def seed(self, *labels: int | str) -> int:
         return derive_seed(self.options.seed, *labels)
 
-    @cached_property
-    def policy(self) -> Policy:
-        """The agent. If it is the user's own function, its cost is found by watching it decide."""
-        policy = self._policy
-        if not policy.opaque:
-            return policy
-        known = self.simulator.sample_rows if self.logged is None else self.logged[:64]
-        rows = np.resize(known, (64, self.layout.n_columns))
-        _refuse_hidden_memory(policy, rows[:61])
-        policy.outputs(rows[:1])  # the first call may do more
-        return replace(policy, cost=python_microseconds(lambda: policy.outputs(rows)) / len(rows) + 0.5)
+    @contextmanager
+    def running(self, max_seconds: float | None) -> Iterator[Run]:
+        """One public call. It leaves the global generators as it found them, and no env open."""
+        with private_globals(self.options.seed), Run(max_seconds, self.options.progress).active() as run:
+            try:
+                yield run
+            finally:
+                if self.examined:
+                    self.world.simulator.close()
 
-    @cached_property
-    def simulator(self) -> Simulator:
-        return prove(self.env, self.layout, self._factory, lambda: self.player(0))
+    def examine(self, needs_env: bool = True) -> None:
+        """Find the fastest way to play that the plain loop bears out. A question on logged states may need none."""
+        if self.examined or not (needs_env or self.logged is None or self.has_masks or self._remembers):
+            return
+        with private_globals(self.seed("examining")), one_thread():
+            self.world, seconds = examine(self.subject, self.features, self._actions, self.policy)
+        widened = self.world.features.layout is not self.layout
+        self.features, self.policy = self.world.features, self.world.policy
+        self.has_masks &= self.world.simulator.masks
+        if widened and self.options.states is not None:
+            self.logged = read_states(self.layout, self.features, self.options.states)
+        if self.world.simulator.long_lived:
+            self.workers = Workers(1)
+        self.shared_world = Broadcast(self.world)
+        self.occupancy = Occupancy(self.shared_world, self.workers, self.seed("occupancy"), seconds)
+        self.exploration = Occupancy(self.shared_world, self.workers, self.seed("exploration"), seconds, at_random=True)
+        self.examined = True
 
-    def player(self, seed: int) -> Player:
-        """The agent for one episode, one step at a time."""
-        rng, memory = np.random.default_rng(seed), None
+    def regroup(self, names: tuple[str, ...], owner: np.ndarray) -> None:
+        """Take on the features of a saved explainer, before anything has been played."""
+        self.features = replace(self.features, names=names, owner=owner)
 
-        def act(row: np.ndarray, legal: np.ndarray | None) -> Any:
-            nonlocal memory
-            actions, memory = self._policy.act(row[None], rng, None if legal is None else legal[None], memory)
-            return actions[0]
-
-        return act
+    def rollout_settings(self, gamma: float, horizon: int | None) -> RolloutSettings:
+        occupancy = self.occupancy
+        return RolloutSettings(
+            self.shared_world, self.workers, gamma, horizon, occupancy.mean_length, occupancy.step_seconds
+        )
 
     @cached_property
     def observations_recur(self) -> bool:
         """Whether observations are discrete, in whatever units: the agent then meets the same ones again and again."""
-        rows = self.simulator.sample_rows
+        rows = self.occupancy.pilot.rows
         if np.array_equal(rows, np.round(rows)):
             return True
         rows = self.occupancy.at_least(min(_STATES_TO_SEE_REPEATS, self.occupancy.most_states)).rows
         return len(distinct(rows)[0]) < len(rows) / 2
-
-    @cached_property
-    def world(self) -> Parcel:
-        return Parcel(World(self.simulator, self.policy, self.features))
-
-    @cached_property
-    def occupancy(self) -> Occupancy:
-        return Occupancy(self.world, self.workers, self.seed("occupancy"), self.options.progress)
-
-    @cached_property
-    def exploration(self) -> Occupancy:
-        """Episodes of random actions, which stand in for all the states that can be reached."""
-        return Occupancy(self.world, self.workers, self.seed("exploration"), self.options.progress, at_random=True)
 
     @cached_property
     def critic_scale(self) -> float:
@@ -130,39 +119,23 @@ class Problem:
         ratio = np.abs(returns).mean() / max(np.abs(values).mean(), 1e-12)
         return min(scales, key=lambda scale: abs(np.log(max(ratio, 1e-12) / scale)))
 
+    @cached_property
+    def _remembers(self) -> bool:
+        assert self.logged is not None
+        return remembers(self.subject, self.layout, self.policy, self.logged[:32])
+
     def _require_normalization(self) -> None:
-        if self._policy.expects_normalization and not is_normalized(self.env):
+        agent, expected = self.subject.agent, self.policy.expects_normalization
+        cure = "VecNormalize.load('vecnormalize.pkl', DummyVecEnv([lambda: env])), or use --vecnormalize."
+        if expected and not is_normalized(self.env):
             raise InputError(
-                f"The agent ({self._policy.name}) was trained under VecNormalize, and the env arrived without it. The "
-                "agent would see observations in the wrong units and fail. Pass the normalised env, as in "
-                "VecNormalize.load('vecnormalize.pkl', DummyVecEnv([lambda: env])), or use --vecnormalize."
+                f"The agent ({self.policy.name}) was trained under VecNormalize, and the env arrived without it. The "
+                f"agent would see observations in the wrong units and fail. Pass the normalised env, as in {cure}"
             )
-
-
-def _refuse_hidden_memory(policy: Policy, rows: np.ndarray) -> None:
-    """An agent has a memory if a second asking changes its answers, and does so in the same way for each new copy."""
-    if not policy.portable:
-        return
-    copies = (pickle.loads(dumps(policy)) for _ in range(2))
-    one, other = (np.array([copy.outputs(rows) for _ in range(2)]) for copy in copies)
-    if np.array_equal(one, other) and not np.array_equal(*one):
-        raise InputError(
-            f"The agent ({policy.name}) remembers something between calls, as a controller with an integral term "
-            "does. Many episodes are played at once, which would mix their memories. Move the memory into the "
-            "observation with a wrapper, so that the action depends on the observation alone."
-        )
-
-
-def _make(env: Any) -> tuple[Any, Factory | None]:
-    """The env, made first if it is an id or a function, and that function."""
-    if isinstance(env, str | gym.envs.registration.EnvSpec):
-        try:
-            return gym.make(env), None
-        except gym.error.Error as error:
+        trained = getattr(agent, "num_timesteps", 0) if is_sb3(agent) else 0
+        if (seen := fewest_states_seen(self.env)) < min(_STATES_A_NORMALISER_NEEDS, trained / 2):
             raise InputError(
-                f"Gymnasium cannot make {env!r}: {error} If it is your own, import its module first."
-            ) from error
-    if (callable(env) and not hasattr(env, "observation_space")) or isinstance(env, type):
-        made = env()
-        return made, env if isinstance(made, gym.Env) else None
-    return env, None
+                f"The agent ({self.policy.name}) was trained for {trained:,} steps, and the env's normaliser has seen "
+                f"{seen:.0f} states, so it lacks the statistics of training. Load those, as in {cure} If the agent was "
+                "trained without a normaliser, leave it out."
+            )

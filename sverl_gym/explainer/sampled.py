@@ -1,22 +1,26 @@
 """Sampled mode: builds the game for a question, and spends a budget on it."""
 
+import itertools
 import math
+import time
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from sverl_gym.explainer import straying
+from sverl_gym.explainer import off_data
 from sverl_gym.explainer.answers import Answer
-from sverl_gym.explainer.fitting import Fits
+from sverl_gym.explainer.fitting import FitCache
 from sverl_gym.explainer.locating import Locator, State
 from sverl_gym.explainer.options import Question
 from sverl_gym.explainer.problem import Problem
 from sverl_gym.explainer.spending import (
-    GLOBAL_MICROSECONDS,
-    LOCAL_MICROSECONDS,
+    GLOBAL,
+    LOCAL,
     Spending,
     default_evaluations,
+    default_steps,
+    fewest_evaluations,
     measure_effects,
     solve,
 )
@@ -24,13 +28,18 @@ from sverl_gym.games.constants import Varying
 from sverl_gym.games.excursions import ActionTrials, SharedGame, refine
 from sverl_gym.games.performance import PerformanceGame
 from sverl_gym.games.predictions import PredictionGame
+from sverl_gym.games.setting import EVALUATING, ROLLING_OUT
+from sverl_gym.results.wording import stopped_note
 from sverl_gym.rollouts.acting import View
 from sverl_gym.rollouts.masking import split_masks
 from sverl_gym.rollouts.occupancy import Episodes
 from sverl_gym.rollouts.starts import OneOf, Resets, Starts, Visited
+from sverl_gym.run import current_run
 from sverl_gym.shapley import Effects, Estimate, estimate
+from sverl_gym.shapley.estimates import shows_no_error
 from sverl_gym.simulator import Start
-from sverl_gym.workers import Parcel, ProgressBar
+from sverl_gym.simulator.stack import time_limits
+from sverl_gym.workers import Broadcast
 
 _OUTPUTS_PER_GAME = 1024
 _ROUGH_EVALUATIONS = 20_000
@@ -42,43 +51,87 @@ _OWN_STARTS = (
 )
 
 
+def _broadcast(starts: Starts) -> Broadcast:
+    return Broadcast(starts, like=("starts", starts.token if isinstance(starts, Visited) else starts))
+
+
+def stage_of(question: Question) -> str:
+    """The stage of a run in whose units the question's budget is counted."""
+    return ROLLING_OUT if question.kind == "performance" else EVALUATING
+
+
 class SampledMode:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self.fits = Fits(problem)
-        self._overall_starts: dict[str, Parcel] = {}
+        self.fits = FitCache(problem)
+        self.resets = Broadcast(Resets())
 
-    def explain(self, states: list[State] | None, question: Question, locator: Locator) -> list[Answer]:
+    def locate(self, states: list[State] | None, question: Question, locator: Locator) -> list[Broadcast]:
+        """Where each state's rollouts begin. Other questions have no such thing, but their states are checked too."""
+        if question.kind != "performance":
+            if states:
+                locator.view(states)
+            return []
+        profile = self.problem.world.profile
+        if profile.clock and question.start != "initial":
+            locator.note(f"{profile.clock}, so a return counts only the steps that are left in the episode.")
+        if profile.cycle and states is None:
+            locator.note(profile.cycle)
+        return [_broadcast(locator.starts(state)) for state in states or ()]
+
+    def prediction_parts(self, states: list[State] | None) -> int:
+        return math.ceil(len(states or [None]) / self._states_per_game)
+
+    def explain(
+        self, states: list[State] | None, starts: list[Broadcast], question: Question, locator: Locator
+    ) -> list[Answer]:
         if question.kind != "performance":
             return self._predictions(None if states is None else locator.view(states), question)
-        if (clocks := self.problem.simulator.clocks).runs_on:
-            locator.notes.append(clocks.rule)
         if states is None:
-            overall = self.overall_starts(question.start)
-            if self.problem.logged is not None and isinstance(overall.value, Visited):
-                locator.notes.append(_OWN_STARTS)
-            return [self._by_coalition(overall, None, question, 1.0)]
-        located = [locator.starts(state) for state in states]  # every state is checked before the long work
-        share, answers = max(1 / len(states), _LEAST_SHARE), []
-        with ProgressBar(self.problem.options.progress and len(states) > 1, len(states), "Explaining states") as bar:
-            for state, starts in zip(states, located, strict=True):
-                answers.append(self._performance(Parcel(starts), locator.view([state]), question, share))
-                bar.update()
+            return [self._overall(question, locator)]
+        share, answers, run = max(1 / len(states), _LEAST_SHARE), list[Answer](), current_run()
+        for state, where in zip(states, starts, strict=True):
+            left, began = len(states) - len(answers), time.perf_counter()
+            with run.limited(min(3 / (left + 2), 1)):
+                answers.append(self._performance(where, locator.view([state]), question, share))
+            run.later_seconds = max(left - 2, 0) * (time.perf_counter() - began)
         return answers
 
-    def overall_starts(self, start: str) -> Parcel:
-        """Where rollouts begin when no state is given."""
-        if start not in self._overall_starts:
-            self._overall_starts[start] = Parcel(Resets() if start == "initial" else self._occupancy_starts())
-        return self._overall_starts[start]
+    def timed(self, answers: list[Answer], budget: int | None, question: Question, locator: Locator) -> list[Answer]:
+        """The answers, marked with the sizes that there was time for if `max_seconds` set any."""
+        fits = self.fits
+        if budget is None and fits.states_in_time is None:
+            return answers
+        sizes: dict[str, Any] = {"n_states": fits.states_in_time or self.problem.options.n_states or fits.n_states}
+        sizes |= {"budget": budget or question.budget} if budget or question.budget else {}
+        locator.note(stopped_note(None if budget == 0 else sizes))
+        marks = {"stopped_by": "max_seconds"}
+        settings = sizes | {"budget": sizes.get("budget")}
+        return [replace(one, settings=one.settings | settings, diagnostics=one.diagnostics | marks) for one in answers]
 
-    def _occupancy_starts(self) -> Starts:
-        logged = self.problem.logged
-        if logged is not None and self.problem.simulator.placement:
-            return OneOf([Start(row) for row in logged])
-        return Visited(self.fits.episodes)
+    @property
+    def _states_per_game(self) -> int:
+        return max(_OUTPUTS_PER_GAME // self.problem.policy.actions.n_outputs, 1)
 
-    def _performance(self, starts: Parcel, view: View, question: Question, share: float) -> Answer:
+    def _overall(self, question: Question, locator: Locator) -> Answer:
+        if question.start == "initial":
+            return self._by_coalition(self.resets, None, question, 1.0)
+        problem, logged, starts = self.problem, self.problem.logged, None
+        if logged is not None:
+            placement = (
+                problem.world.copies.placement if problem.world.profile.restore == "set from the observation" else None
+            )
+            if placement and placement.knows(logged) and not problem.policy.memory_size:
+                starts = Broadcast(OneOf([Start(row) for row in logged]), like="logged")
+            else:
+                locator.note(_OWN_STARTS)
+        played = [problem.occupancy.pilot] if starts else self.fits.episodes
+        answer = self._by_coalition(starts or _broadcast(Visited(played)), None, question, 1.0)
+        returns = np.concatenate([group.returns for group in played])
+        whole = {"episode_return": returns.mean(), "episode_stderr": returns.std(ddof=1) / np.sqrt(len(returns))}
+        return replace(answer, diagnostics=answer.diagnostics | whole)
+
+    def _performance(self, starts: Broadcast, view: View, question: Question, share: float) -> Answer:
         policy, spent = self.problem.policy, 0.0
         if question.scope in ("local", 1) and policy.actions.discrete and not policy.memory_size:
             answer, spent = self._shared(starts, view, question, share)
@@ -88,53 +141,63 @@ class SampledMode:
         answer = self._by_coalition(starts, view, replace(question, budget=left), share)
         return replace(answer, env_steps=answer.env_steps + spent)
 
-    def _by_coalition(self, starts: Parcel, view: View | None, question: Question, share: float) -> Answer:
+    def _by_coalition(self, starts: Broadcast, view: View | None, question: Question, share: float) -> Answer:
         problem, options, fits = self.problem, self.problem.options, self.fits
-        arena = fits.arena(options.gamma, options.horizon)
-        game = PerformanceGame(arena, fits.models("performance"), starts, question.scope)
-        allowed = share * (GLOBAL_MICROSECONDS if question.scope == "global" else LOCAL_MICROSECONDS)
-        spending = Spending.on(problem, question, view, allowed / game.step_cost)
-        varying = Varying(game, fits.varying(None if view is None else view.rows, rollouts=True))
-        found, effects = solve(varying, game, question, spending, options.progress)
-        diagnostics: dict[str, Any] = {"restore": starts.value.how(arena.world.value)}
+        settings = problem.rollout_settings(options.gamma, options.horizon)
+        game = PerformanceGame(settings, fits.models("performance"), starts, question.scope)
+        default = share * default_steps(settings, GLOBAL if question.scope == "global" else LOCAL)
+        spending = Spending.on(problem, question, view, default)
+        players = fits.varying(None if view is None else view.rows, rollouts=True)
+        found, effects = solve(Varying(game, players), question, spending)
+        diagnostics: dict[str, Any] = {"restore": starts.value.how(problem.world)}
+        if game.rare_events and players.any() and shows_no_error(found.stderr, np.vstack([found.values, found.full])):
+            diagnostics["alike_in"] = game.streams
         if blind := game.blind_states():
-            diagnostics |= straying.in_rollouts(fits.conditional, blind[0], problem.features.expand(blind[1]))
-        return self._answer(found, effects, spending, diagnostics, found.cost + (effects.cost if effects else 0))
+            diagnostics |= off_data.in_rollouts(fits.conditional, blind[0], problem.features.expand(blind[1]))
+        steps = found.cost + (effects.cost if effects else 0)
+        return self._answer(found, effects, spending, players, diagnostics, steps)
 
-    def _shared(self, starts: Parcel, view: View, question: Question, share: float) -> tuple[Answer | None, float]:
+    def _shared(self, starts: Broadcast, view: View, question: Question, share: float) -> tuple[Answer | None, float]:
         """Local SVERL-P from shared rollouts, or None if they cannot be shared, and the env steps spent."""
-        problem, options, fits = self.problem, self.problem.options, self.fits
-        arena, policies = fits.arena(options.gamma, options.horizon), self._game("policy", view, math.inf)
-        rolling = Spending.on(problem, question, view, share * LOCAL_MICROSECONDS / arena.state_cost)
-        evaluating = replace(rolling, budget=default_evaluations(policies, share), hard_budget=False)
+        problem, options, fits, world = self.problem, self.problem.options, self.fits, self.problem.world
+        settings, policies = (
+            problem.rollout_settings(options.gamma, options.horizon),
+            self._game("policy", view, math.inf),
+        )
+        rolling = Spending.on(problem, question, view, share * default_steps(settings, LOCAL))
+        evaluations = default_evaluations(policies, share)
+        if question.budget and policies.noisy:  # a small budget asks for a quick answer, from a slow agent too
+            evaluations = min(evaluations, max(question.budget / 2, fewest_evaluations(policies)))
+        evaluating = replace(rolling, budget=evaluations, hard_budget=False)
         legal = np.ones(problem.policy.actions.n_outputs, bool) if view.legal is None else view.legal[0]
-        players, placement = fits.varying(view.rows, rollouts=True), problem.simulator.placement
+        players, placement = fits.varying(view.rows, rollouts=True), world.copies.placement
         # Coming back to the observation is coming back to the state only if the one determines the other.
-        renews = placement is not None and not placement.hidden_state and not policies.noisy
+        renews = bool(placement and not placement.hidden_state and not placement.counters and not policies.noisy)
+        renews &= world.profile.time_limit is not None or not time_limits(problem.env)
+        trials = ActionTrials(settings, starts, legal, question.scope == "local", rolling.seed)
+        trials.begin(policies.models.groups, rolling.budget, rolling.hard_budget)
+        pooled = Varying(SharedGame(policies, trials, pooled=True), players)
 
-        with ProgressBar(options.progress, rolling.budget, "Explaining") as bar:
-            trials = ActionTrials(arena, starts, legal, question.scope == "local", rolling.seed, bar.update)
-            trials.begin(policies.models.groups, rolling.budget, rolling.hard_budget)
-            pooled = Varying(SharedGame(policies, trials, pooled=True), players)
+        def shapley(final: bool) -> Estimate:
+            rough = replace(evaluating, budget=min(_ROUGH_EVALUATIONS * policies.draws, evaluating.budget))
+            return estimate(
+                pooled, estimator=question.estimator, **vars(evaluating if final or not policies.noisy else rough)
+            )
 
-            def shapley(final: bool) -> Estimate:
-                rough = replace(evaluating, budget=min(_ROUGH_EVALUATIONS * policies.draws, evaluating.budget))
-                chosen = evaluating if final or not policies.noisy else rough
-                return estimate(pooled, estimator=question.estimator, **vars(chosen))
-
-            found = refine(trials, shapley, question.tolerance, lambda: renews or not trials.came_back)
-        if found is None:
+        if (found := refine(trials, shapley, question.tolerance, lambda: renews or not trials.came_back)) is None:
             return None, trials.spent
         effects = (
             measure_effects(Varying(SharedGame(policies, trials), players), evaluating) if question.effects else None
         )
-        diagnostics = {"restore": starts.value.how(arena.world.value), **self._straying(view)}
-        return self._answer(pooled.widen(found), effects, rolling, diagnostics, trials.spent), trials.spent
+        diagnostics = {"restore": starts.value.how(world), **self._off_data(view)}
+        if trials.rare_events and trials.all_alike and players.any():
+            diagnostics["alike_in"] = trials.streams * trials.groups
+        return self._answer(pooled.widen(found), effects, rolling, players, diagnostics, trials.spent), trials.spent
 
     def _predictions(self, view: View | None, question: Question) -> list[Answer]:
         if view is None:
             return [self._prediction(None, question, 1.0)]
-        size = max(_OUTPUTS_PER_GAME // self.problem.policy.actions.n_outputs, 1)
+        size = self._states_per_game
         parts = [view[first : first + size] for first in range(0, len(view), size)]
         return [self._prediction(part, question, len(part) / len(view)) for part in parts]
 
@@ -148,9 +211,11 @@ class SampledMode:
             problem, question, view, default_evaluations(game, share), 1.0 if probabilities else None
         )
         varying = Varying(game, fits.varying(None if view is None else view.rows, rollouts=False))
-        found, effects = solve(varying, game, question, spending, problem.options.progress)
+        found, effects = solve(varying, question, spending)
         found = replace(found, evaluations=round(found.cost + (effects.cost if effects else 0)))
-        answer = self._answer(found, effects, spending, {} if view is None else self._straying(view), 0)
+        answer = self._answer(
+            found, effects, spending, varying.players, {} if view is None else self._off_data(view), 0
+        )
         source = {} if kind == "policy" else {"value_source": fits.value_source(kind)}
         return replace(answer, n_states=game.n_states, settings=answer.settings | source)
 
@@ -165,14 +230,21 @@ class SampledMode:
         if start == "occupancy" and self.problem.logged is not None:
             rows, legal = split_masks(self.fits.conditional.visits[0].rows, self.problem.layout.n_columns)
             return Visited([Episodes.of_states(rows, legal)])
+        self.problem.examine()
         groups = self.fits.episodes
         return Visited(groups, [group.firsts for group in groups] if start == "initial" else None)
 
-    def _straying(self, view: View) -> dict[str, float]:
-        return straying.at_states(self.fits.conditional, self.problem.features, view.rows)
+    def _off_data(self, view: View) -> dict[str, float]:
+        return off_data.at_states(self.fits.conditional, self.problem.features, view)
 
     def _answer(
-        self, found: Estimate, effects: Effects | None, spending: Spending, diagnostics: dict, env_steps: float
+        self,
+        found: Estimate,
+        effects: Effects | None,
+        spending: Spending,
+        players: np.ndarray,
+        diagnostics: dict,
+        env_steps: float,
     ) -> Answer:
         fitted = self.fits.conditional
         name = "surrogate" if self.problem.options.conditional == "surrogate" else fitted.name
@@ -182,4 +254,6 @@ class SampledMode:
             "conditional_reason": fitted.reason,
             "replicates": len(fitted.replicates),
         }
+        if not players.all():
+            evidence["constant_features"] = tuple(itertools.compress(self.problem.features.names, ~players))
         return Answer(found, "sampled", 1, effects, env_steps, settings, evidence | diagnostics)

@@ -4,33 +4,39 @@ import json
 import os
 import zipfile
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from sverl_gym.conditionals import Fitted
+from sverl_gym.conditionals import Fitted, Visits
 from sverl_gym.conditionals.interface import thin
 from sverl_gym.conditionals.surrogate import Surrogate
 from sverl_gym.errors import InputError
-from sverl_gym.explainer.fitting import Fits
+from sverl_gym.explainer.fitting import FitCache
 from sverl_gym.explainer.problem import Problem
 from sverl_gym.files import replacing
+from sverl_gym.judging.comparing import differing_statistic
+from sverl_gym.judging.routes import follow
 from sverl_gym.randomness import private_globals
 from sverl_gym.rollouts.masking import split_masks
-from sverl_gym.simulator.probing import side_by_side
+from sverl_gym.rollouts.occupancy import Episodes
+from sverl_gym.simulator import Start
 
 FORMAT, VERSION = "sverl_gym.Explainer", 1
 
 _OPTIONS = ("method", "conditional", "n_states", "gamma", "horizon", "deterministic", "seed")
 _TRAJECTORY = ("seeds", "lengths", "actions", "outcomes", "limit")
+_STATES_COMPARED = 4000
 _EVIDENCE_NUMBERS = 2**15
 
 
-def save(path: str | os.PathLike[str], problem: Problem, fits: Fits | None) -> None:
+def save(path: str | os.PathLike[str], problem: Problem, fits: FitCache | None) -> None:
     """`fits` is None for an explainer that works exactly, and so has nothing fitted."""
     if not isinstance(problem.options.conditional, str):
         raise InputError("An explainer with your own conditional cannot be saved: that would need pickle.")
+    if fits:
+        fits.fit()
     arrays: dict[str, Any] = {"owner": problem.features.owner}
     if problem.logged is not None:
         arrays["logged"] = problem.logged
@@ -85,31 +91,33 @@ class Saved:
             )
         return cls(str(path), header, arrays)
 
-    def restore(self, problem: Problem, fits: Fits) -> None:
+    def restore(self, problem: Problem, fits: FitCache) -> None:
         """Check that the problem is the one that was saved, and hand it the saved features, states and fits."""
+        if problem.name != self.header["env"] or len(self.arrays["owner"]) != problem.layout.n_columns:
+            raise self._another_env(f"and this one is {problem.name}")
         problem.logged = self.arrays.get("logged")
-        self._require_same_env(problem)
+        problem.regroup(tuple(self.header["feature_names"]), self.arrays["owner"])
+        problem.examine(needs_env=False)
+        if problem.logged is None and not _same_episodes(problem, self._under("env/")):
+            raise self._another_env("with other settings or wrappers")
         saved = self._under("agent/")
         if not _alike(_behaviour(problem, saved.pop("rows")), saved):
             raise InputError(
                 f"{self.path} was fitted for another agent (a {self.header['agent']}): this one acts or values "
                 "differently on the same states. Pass the original agent, or make a new Explainer."
             )
-        problem.regroup(tuple(self.header["feature_names"]), self.arrays["owner"])
         if conditional := self._under("conditional/"):
-            fits.conditional = Fitted.from_arrays(conditional)
+            fits.adopt(Fitted.from_arrays(conditional))
+            if problem.logged is None and (difference := _differing_states(problem, fits.conditional)):
+                raise self._another_env(f"with other states: here against there, {difference}")
         for kind, count in self.header["surrogates"].items():
             fits.surrogates[kind] = [Surrogate.from_arrays(self._under(f"surrogate/{kind}/{i}/")) for i in range(count)]
 
-    def _require_same_env(self, problem: Problem) -> None:
-        saved = self._under("env/")
-        same = problem.name == self.header["env"] and len(self.arrays["owner"]) == problem.layout.n_columns
-        if not same or (saved and not _alike(_trajectory(problem, saved), saved)):
-            how = "with other settings or wrappers" if same else f"and this one is {problem.name}"
-            raise InputError(
-                f"{self.path} was fitted for another env ({self.header['env']}, {how}). Pass the original env, or "
-                "make a new Explainer."
-            )
+    def _another_env(self, how: str) -> InputError:
+        return InputError(
+            f"{self.path} was fitted for another env ({self.header['env']}, {how}). Pass the original env, or make a "
+            "new Explainer."
+        )
 
     def _under(self, prefix: str) -> dict[str, np.ndarray]:
         return {name.removeprefix(prefix): array for name, array in self.arrays.items() if name.startswith(prefix)}
@@ -138,25 +146,60 @@ def _behaviour(problem: Problem, rows: np.ndarray) -> dict[str, np.ndarray]:
         return {"actions": actions} | ({"values": policy.value(rows, legal)} if policy.has_value else {})
 
 
-def _trajectory(problem: Problem, saved: dict[str, np.ndarray] | None = None) -> dict[str, np.ndarray]:
-    """What the env does under the first actions of some of the agent's episodes, or under those that were saved."""
-    simulator = problem.simulator
-    if saved is None:
-        pilot = problem.occupancy.pilot
-        # A chaotic env magnifies rounding, which differs between machines, so only discrete envs are followed far.
-        steps = 200 if problem.layout.columns.discrete.all() else 8
-        steps = int(np.clip(_EVIDENCE_NUMBERS // problem.layout.n_columns // len(pilot.seeds), 1, steps))
-        saved = {
-            "seeds": pilot.seeds,
-            "lengths": np.minimum(pilot.lengths, steps),
-            "actions": pilot.actions[pilot.step_of < steps],
-        }
-    scripts = np.split(saved["actions"], saved["lengths"].cumsum()[:-1])
-    outcomes = [
-        side_by_side([simulator.begin(int(seed))[0]], script, problem.layout)[0]
-        for seed, script in zip(saved["seeds"], scripts, strict=True)
-    ]
-    return saved | {"outcomes": np.concatenate(outcomes), "limit": np.array(simulator.clocks.limit or 0)}
+def _trajectory(problem: Problem) -> dict[str, np.ndarray]:
+    """The first actions of some of the agent's episodes, and what the env does under them."""
+    pilot = problem.occupancy.pilot
+    # A chaotic env magnifies rounding, which differs between machines, so only discrete envs are followed far.
+    steps = 200 if problem.layout.columns.discrete.all() else 8
+    steps = int(np.clip(_EVIDENCE_NUMBERS // problem.layout.n_columns // len(pilot.seeds), 1, steps))
+    scripts = {
+        "seeds": pilot.seeds,
+        "lengths": np.minimum(pilot.lengths, steps),
+        "actions": pilot.actions[pilot.step_of < steps],
+    }
+    return scripts | {"outcomes": _outcomes(problem, scripts), "limit": np.array(problem.world.profile.time_limit or 0)}
+
+
+def _outcomes(problem: Problem, scripts: dict[str, np.ndarray]) -> np.ndarray:
+    """After each action: the row, the reward, and whether the episode ended."""
+    steps = []
+    for seed, actions in zip(
+        scripts["seeds"].tolist(), np.split(scripts["actions"], scripts["lengths"].cumsum()[:-1]), strict=True
+    ):
+        with problem.world.simulator.open([Start()], [seed]) as fleet:
+            fleet.forgiving = True
+            steps += list(follow(fleet, actions))
+    return np.array([np.delete(step, slice(problem.layout.n_columns, -2)) for step in steps])
+
+
+def _same_episodes(problem: Problem, saved: dict[str, np.ndarray]) -> bool:
+    """Whether the env does what it did, where a seed decides that. The saved limit may be an earlier one of its own."""
+    profile = problem.world.profile
+    if profile.time_limit and (
+        not saved["limit"]
+        or saved["limit"] > profile.time_limit
+        or (saved["limit"] < profile.time_limit and not profile.clock)
+    ):
+        return False
+    return (
+        not profile.repeatable
+        or bool(profile.cycle)
+        or _alike({"outcomes": _outcomes(problem, saved)}, {"outcomes": saved["outcomes"]})
+    )
+
+
+def _differing_states(problem: Problem, fitted: Fitted) -> str | None:
+    """How whole episodes here differ from those that were fitted on, if they do."""
+
+    def states_alone(rows: np.ndarray, lengths: np.ndarray) -> Episodes:
+        return replace(Episodes.of_states(rows[:, : problem.layout.n_columns], None), lengths=lengths)
+
+    visits, here = Visits.pool(fitted.visits), problem.occupancy.at_least(_STATES_COMPARED)
+    lengths = np.bincount(visits.episodes)
+    lengths = lengths[: lengths.cumsum().searchsorted(4 * _STATES_COMPARED) + 1]
+    return differing_statistic(
+        states_alone(here.rows, here.lengths), states_alone(visits.rows[: lengths.sum()], lengths), problem.features
+    )
 
 
 def _alike(found: dict[str, np.ndarray], saved: dict[str, np.ndarray]) -> bool:

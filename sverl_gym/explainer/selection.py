@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Callable
 from numbers import Real
 from typing import Protocol
 
@@ -12,11 +11,12 @@ from sverl_gym.errors import InputError
 from sverl_gym.explainer.exact import ExactMode
 from sverl_gym.explainer.options import Question
 from sverl_gym.explainer.sampled import SampledMode
-from sverl_gym.explainer.spending import GLOBAL_MICROSECONDS, LOCAL_MICROSECONDS
+from sverl_gym.explainer.spending import GLOBAL, LOCAL, default_steps
 from sverl_gym.games.performance import PerformanceGame
 from sverl_gym.results import CurvePoint, Evaluation, Selection
+from sverl_gym.results.wording import alike_note
 from sverl_gym.shapley import Means, Request, all_coalitions, estimate_means
-from sverl_gym.workers import ProgressBar
+from sverl_gym.shapley.estimates import shows_no_error
 
 _MOST_TRIED_IN_FULL = 5
 _CANDIDATES_PER_ROUND = 3
@@ -26,7 +26,7 @@ _CONFIDENCE = 1.0
 """A set is confirmed once its mean return clears the target by this many standard errors."""
 
 
-class Judge(Protocol):
+class Returns(Protocol):
     """Gives the mean return of whole episodes for coalitions."""
 
     names: tuple[str, ...]
@@ -46,7 +46,7 @@ class Judge(Protocol):
         """One coalition's estimate, to the tolerance, and the number of episodes played."""
 
 
-class ExactJudge:
+class Solved:
     method = "exact"
 
     def __init__(self, mode: ExactMode) -> None:
@@ -63,15 +63,17 @@ class ExactJudge:
         return self.confirm(coalition[None]), None
 
 
-class SampledJudge:
+class Played:
+    """`budget` is the env steps for a whole selection, by default those of a global explanation."""
+
     method = "sampled"
 
-    def __init__(self, mode: SampledMode, episodes: int | None) -> None:
+    def __init__(self, mode: SampledMode, episodes: int | None = None, budget: int | None = None) -> None:
         self.names, self._mode, self._episodes = mode.problem.features.names, mode, episodes
-        self._game = PerformanceGame(
-            mode.fits.arena(1.0, None), mode.fits.samplers, mode.overall_starts("initial"), "global"
-        )
-        self._confirmations = 0
+        self._settings = mode.problem.rollout_settings(1.0, None)
+        self._game = PerformanceGame(self._settings, mode.fits.samplers, mode.resets, "global")
+        self._budget, self._hurried = budget or default_steps(self._settings, GLOBAL), budget is not None
+        self._confirmations = self._ranked = 0
 
     @property
     def varying(self) -> np.ndarray:
@@ -79,30 +81,31 @@ class SampledJudge:
 
     def rank(self, coalitions: np.ndarray, tries: int) -> np.ndarray:
         game = self._game
-        affordable = 0.6 * GLOBAL_MICROSECONDS / game.step_cost / game.typical_cost / tries
-        episodes = self._episodes or int(np.clip(affordable, *_SEARCH_EPISODES))
+        episodes = int(np.clip(0.6 * self._budget / game.typical_cost / tries, *_SEARCH_EPISODES))
+        if self._hurried:
+            episodes = int(np.clip(0.5 * self._budget / game.typical_cost / tries, 2, self._episodes or episodes))
+        episodes = episodes if self._hurried else self._episodes or episodes
         replicates = int(np.clip(episodes // 4, 2, game.n_replicates))
         each = math.ceil(episodes / replicates)
         rows, streams = np.tile(coalitions, (each, 1)), np.repeat(np.arange(each), len(coalitions))
         requests = [
             Request(r, rows, streams, self._mode.problem.seed("search", r), math.inf) for r in range(replicates)
         ]
-        returns = np.concatenate([np.asarray(outcome.values) for outcome in game.play(requests)])
+        planned = 1.6 * max(tries / 2 - self._ranked, len(coalitions)) * episodes * game.typical_cost
+        self._ranked += len(coalitions)
+        returns = np.concatenate([np.asarray(outcome.values) for outcome in game.play(requests, planned)])
         return returns.reshape(-1, len(coalitions)).mean(axis=0)
 
     def confirm(self, coalitions: np.ndarray) -> Means:
         self._confirmations += 1
-        each = self._game.typical_cost * len(coalitions)
-        wanted = 4 * self._episodes if self._episodes else 0.2 * GLOBAL_MICROSECONDS / self._game.step_cost / each
-        budget = each * np.clip(wanted, *_CONFIRMING_EPISODES)
+        each, (fewest, most) = self._game.typical_cost * len(coalitions), _CONFIRMING_EPISODES
+        wanted = 4 * self._episodes if self._episodes and not self._hurried else 0.2 * self._budget / each
+        budget = each * np.clip(wanted, fewest // 4 if self._hurried else fewest, most)
         return self._means(coalitions, budget, False, 0.004, self._mode.problem.seed("confirm", self._confirmations))
 
     def measure(self, coalition: np.ndarray, question: Question) -> tuple[Means, int]:
-        problem = self._mode.problem
-        budget, seed = question.budget or LOCAL_MICROSECONDS / 2 / self._game.step_cost, problem.seed("evaluate")
-        with ProgressBar(problem.options.progress, budget, "Playing episodes") as bar:
-            self._game.on_progress = bar.update
-            means = self._means(coalition[None], budget, question.budget is not None, question.tolerance, seed)
+        budget, seed = question.budget or default_steps(self._settings, LOCAL) / 2, self._mode.problem.seed("evaluate")
+        means = self._means(coalition[None], budget, question.budget is not None, question.tolerance, seed)
         return means, self._game.rollouts
 
     def _means(self, coalitions: np.ndarray, budget: float, hard: bool, tolerance: float | None, seed: int) -> Means:
@@ -111,11 +114,11 @@ class SampledJudge:
         )
 
 
-def evaluate(judge: Judge, coalition: np.ndarray, question: Question) -> Evaluation:
-    means, episodes = judge.measure(coalition, question)
-    return Evaluation(
-        float(means.mean[0, 0]), float(means.stderr[0, 0]), _named(judge, ~coalition), episodes, judge.method
-    )
+def evaluate(source: Returns, coalition: np.ndarray, question: Question) -> Evaluation:
+    means, episodes = source.measure(coalition, question)
+    notes = (alike_note(episodes),) if episodes and shows_no_error(means.stderr, means.mean) else ()
+    hidden = _named(source, ~coalition)
+    return Evaluation(float(means.mean[0, 0]), float(means.stderr[0, 0]), hidden, episodes, source.method, notes)
 
 
 def check_keep(keep: float) -> None:
@@ -125,29 +128,27 @@ def check_keep(keep: float) -> None:
         )
 
 
-def select(judge: Judge, keep: float, progress: bool) -> Selection:
+def select(source: Returns, keep: float) -> Selection:
     """Find a good set of each size, then confirm them on fresh episodes from the smallest that seems to do."""
-    varying = judge.varying
-    with ProgressBar(progress, int(varying.sum()) + 2, "Selecting features") as bar:
-        in_full = varying.sum() <= (10 if judge.method == "exact" else _MOST_TRIED_IN_FULL)
-        sets = _best_of_all(judge, varying) if in_full else _drop_in_turn(judge, varying, bar.update)
-        # The search favours sets that were lucky, so the curve and the choice rest on other episodes.
-        curve = judge.confirm(sets)
-        bar.update()
-        promising = [
-            size for size in range(len(sets) - 1) if _margin(curve, size, keep)[0] >= -_margin(curve, size, keep)[1]
-        ]
-        for size in [*promising, len(sets) - 1]:
-            check = judge.confirm(sets[[0, size, -1]])
-            margin, error = _margin(check, 1, keep)
-            if margin >= _CONFIDENCE * error - 1e-9 * np.abs(check.mean).max():
-                break
+    varying = source.varying
+    in_full = varying.sum() <= (10 if source.method == "exact" else _MOST_TRIED_IN_FULL)
+    sets = _best_of_all(source, varying) if in_full else _drop_in_turn(source, varying)
+    # The search favours sets that were lucky, so the curve and the choice rest on other episodes.
+    curve = source.confirm(sets)
+    promising = [
+        size for size in range(len(sets) - 1) if _margin(curve, size, keep)[0] >= -_margin(curve, size, keep)[1]
+    ]
+    for size in [*promising, len(sets) - 1]:
+        check = source.confirm(sets[[0, size, -1]])
+        margin, error = _margin(check, 1, keep)
+        if margin >= _CONFIDENCE * error - 1e-9 * np.abs(check.mean).max():
+            break
     means, errors = curve.mean[:, 0].copy(), curve.stderr[:, 0]
     means[[0, size, -1]], errors[[0, size, -1]] = check.mean[:, 0], check.stderr[:, 0]
     base, mean, full = check.mean[:, 0].tolist()
     return Selection(
-        kept=_named(judge, sets[size]),
-        hidden=_named(judge, ~sets[size]),
+        kept=_named(source, sets[size]),
+        hidden=_named(source, ~sets[size]),
         mean=mean,
         stderr=float(check.stderr[1, 0]),
         keep=keep,
@@ -155,7 +156,7 @@ def select(judge: Judge, keep: float, progress: bool) -> Selection:
         base_value=base,
         full_value=full,
         curve=tuple(
-            CurvePoint(_named(judge, one), float(value), float(error))
+            CurvePoint(_named(source, one), float(value), float(error))
             for one, value, error in zip(sets, means, errors, strict=True)
         ),
     )
@@ -168,34 +169,33 @@ def _margin(means: Means, index: int, keep: float) -> tuple[float, float]:
     return float(weights @ means.mean[:, 0]), float(np.linalg.norm(means.deviations[..., 0] @ weights))
 
 
-def _best_of_all(judge: Judge, varying: np.ndarray) -> np.ndarray:
+def _best_of_all(source: Returns, varying: np.ndarray) -> np.ndarray:
     """The best set of each size, `(sizes, n)`, from trying them all."""
     coalitions = np.zeros((2 ** varying.sum(), len(varying)), bool)
     coalitions[:, varying] = all_coalitions(int(varying.sum()))
-    returns, sizes = judge.rank(coalitions, len(coalitions)), coalitions.sum(axis=1)
+    returns, sizes = source.rank(coalitions, len(coalitions)), coalitions.sum(axis=1)
     return coalitions[[np.where(sizes == size, returns, -np.inf).argmax() for size in range(sizes.max() + 1)]]
 
 
-def _drop_in_turn(judge: Judge, varying: np.ndarray, on_drop: Callable[[], object]) -> np.ndarray:
+def _drop_in_turn(source: Returns, varying: np.ndarray) -> np.ndarray:
     """A good set of each size, by dropping the feature that is missed least, given what is already gone.
 
     A loss measured earlier is a guide to which features to try now, but a feature is dropped only on a fresh one.
     """
     kept, path = varying.copy(), [varying.copy()]
     tries = int(varying.sum()) * (1 + 2 * _CANDIDATES_PER_ROUND)
-    losses, current = np.where(varying, -np.inf, np.inf), judge.rank(kept[None], tries)[0]
+    losses, current = np.where(varying, -np.inf, np.inf), source.rank(kept[None], tries)[0]
     while kept.sum() > 1:
         fresh = np.zeros(len(kept), bool)
         while not fresh[best := int(losses.argmin())]:
             stale = np.flatnonzero(kept & ~fresh)
             tried = stale[np.argsort(losses[stale], kind="stable")][: None if len(path) == 1 else _CANDIDATES_PER_ROUND]
-            losses[tried] = current - judge.rank(kept & ~np.eye(len(kept), dtype=bool)[tried], tries)
+            losses[tried] = current - source.rank(kept & ~np.eye(len(kept), dtype=bool)[tried], tries)
             fresh[tried] = True
         current, kept[best], losses[best] = current - losses[best], False, np.inf
         path.append(kept.copy())
-        on_drop()
     return np.array([np.zeros_like(kept), *reversed(path)])
 
 
-def _named(judge: Judge, marked: np.ndarray) -> tuple[str, ...]:
-    return tuple(itertools.compress(judge.names, marked))
+def _named(source: Returns, marked: np.ndarray) -> tuple[str, ...]:
+    return tuple(itertools.compress(source.names, marked))

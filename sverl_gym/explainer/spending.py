@@ -1,4 +1,4 @@
-"""How much sampled mode spends on a question, and spending it."""
+"""How much sampled mode spends on a question, and spending it. Default sizes follow from counts, never from a clock."""
 
 import zlib
 from dataclasses import dataclass, replace
@@ -6,16 +6,14 @@ from dataclasses import dataclass, replace
 from sverl_gym.explainer.options import Question
 from sverl_gym.explainer.problem import Problem
 from sverl_gym.games.constants import Varying
-from sverl_gym.games.performance import PerformanceGame
 from sverl_gym.games.predictions import PredictionGame
+from sverl_gym.games.setting import RolloutSettings
 from sverl_gym.rollouts.acting import View
 from sverl_gym.shapley import Effects, Estimate, estimate, estimate_effects
-from sverl_gym.workers import ProgressBar
 
-# Default budgets, in nominal microseconds of one core. They are turned into env steps or evaluations.
-GLOBAL_MICROSECONDS = 100e6
-LOCAL_MICROSECONDS = 35e6
-PREDICTION_MICROSECONDS = 3e6
+GLOBAL, LOCAL = (40e6, 150_000), (14e6, 30_000)
+"""The default for rollouts: an amount of work, which `World.steps` turns into env steps, and the most rollouts."""
+_PREDICTION_WORK = 3e6
 _FEWEST_EVALUATIONS_PER_FEATURE = 128
 _MOST_ENUMERATED_FEATURES = 16
 
@@ -40,29 +38,29 @@ class Spending:
         return cls(question.budget or default, question.budget is not None, question.tolerance, scale, seed)
 
 
+def default_steps(settings: RolloutSettings, size: tuple[float, int]) -> float:
+    work, rollouts = size
+    return min(settings.world.value.steps(work), rollouts * settings.typical)
+
+
 def default_evaluations(game: PredictionGame, share: float) -> float:
     """A share of a fixed amount of work, but enough to mean something."""
     n = game.n_players
     if not game.noisy and n <= _MOST_ENUMERATED_FEATURES:
         return game.draws * game.n_replicates * 2**n
-    return max(share * PREDICTION_MICROSECONDS / game.evaluation_cost, _FEWEST_EVALUATIONS_PER_FEATURE * n * game.draws)
+    return max(share * _PREDICTION_WORK / game.evaluation_cost, fewest_evaluations(game))
 
 
-def solve(
-    varying: Varying, game: PerformanceGame | PredictionGame, question: Question, spending: Spending, progress: bool
-) -> tuple[Estimate, Effects | None]:
-    """The Shapley values of `varying`, which is played through `game`, and the effects if they were asked for."""
+def fewest_evaluations(game: PredictionGame) -> float:
+    return _FEWEST_EVALUATIONS_PER_FEATURE * game.n_players * game.draws
+
+
+def solve(game: Varying, question: Question, spending: Spending) -> tuple[Estimate, Effects | None]:
+    """The Shapley values, and the effects if they were asked for."""
     if question.effects and spending.hard_budget:
         spending = replace(spending, budget=spending.budget / 2)
-    with ProgressBar(progress, spending.budget, "Explaining") as bar:
-        game.on_progress = bar.update
-
-        def replan(spent: float, planned: float) -> None:
-            bar.total = planned
-
-        found = varying.widen(estimate(varying, estimator=question.estimator, on_round=replan, **vars(spending)))
-        bar.total = bar.done + spending.budget
-        return found, measure_effects(varying, spending) if question.effects else None
+    found = game.widen(estimate(game, estimator=question.estimator, **vars(spending)))
+    return found, measure_effects(game, spending) if question.effects else None
 
 
 def measure_effects(game: Varying, spending: Spending) -> Effects:

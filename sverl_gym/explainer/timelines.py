@@ -10,26 +10,29 @@ import numpy as np
 
 from sverl_gym.errors import EndlessError, InputError, ModelError
 from sverl_gym.explainer.exact import ExactMode
-from sverl_gym.explainer.fitting import Fits
+from sverl_gym.explainer.fitting import FitCache
 from sverl_gym.explainer.locating import Locator, State
 from sverl_gym.explainer.problem import Problem
 from sverl_gym.explainer.sampled import SampledMode
+from sverl_gym.games.setting import ROLLING_OUT
 from sverl_gym.randomness import resolve_seed
 from sverl_gym.results import EpisodeExplanation, Explanation
 from sverl_gym.rollouts.acting import View, random_actions
-from sverl_gym.rollouts.engine import Plan, World, finite_returns, roll_out
+from sverl_gym.rollouts.engine import Plan, finite_returns, roll_out
 from sverl_gym.rollouts.masking import fill_in
+from sverl_gym.rollouts.world import World
+from sverl_gym.run import current_run
 from sverl_gym.simulator import Recorder, Start
-from sverl_gym.simulator.probing import probe
 from sverl_gym.simulator.recorder import Tape, tapes
-from sverl_gym.simulator.stack import is_mujoco
+from sverl_gym.simulator.stack import is_mujoco, legal_actions
 from sverl_gym.simulator.vec_envs import plain_env
-from sverl_gym.workers import ProgressBar
 
-_STAKES_MICROSECONDS = 10e6
+_STAKES_WORK = 4e6
 _STEPS_TRIED = (8, 60)
 _STREAMS = (4, 32)
 _OTHER_ACTIONS = 5
+NO_TIME = "`max_seconds` left no time to try other actions, so there are no key steps."
+BUDGET_BY_STEP = "`budget` was for each step of the episode."
 _SURPRISE_DRAWS = 16
 _SURPRISE_NUMBERS = 2**26
 
@@ -47,11 +50,24 @@ class Stakes(NamedTuple):
 
 def play(problem: Problem, seed: int) -> Tape:
     """The episode that the agent plays after a reset with this seed."""
-    env, patience = Recorder(problem.simulator.new(seed)), problem.simulator.clocks.patience
-    player = problem.player(problem.seed("episode", seed))
-    if not probe(env, env.reset(seed=seed)[0], problem.layout, seed, patience, player).ending:
-        raise EndlessError(f"The episode had not ended after {patience:,} steps. Wrap the env in a TimeLimit.")
-    return env.tapes[0]
+    policy, patience, rng = (
+        problem.policy,
+        problem.world.profile.patience,
+        np.random.default_rng(problem.seed("episode", seed)),
+    )
+    env, memory = Recorder(problem.world.copies.new(seed)), None
+    observation, _ = env.reset(seed=seed)
+    for _ in range(patience):
+        current_run().check()
+        legal = legal_actions(env) if problem.has_masks else None
+        actions, memory = policy.act(
+            problem.layout.encode(observation)[None], rng, None if legal is None else legal[None], memory
+        )
+        observation, _, terminated, truncated, _ = env.step(actions[0])
+        if terminated or truncated:
+            problem.world.simulator.close()
+            return env.tapes[0]
+    raise EndlessError(f"The episode had not ended after {patience:,} steps. Wrap the env in a TimeLimit.")
 
 
 def choose_tape(problem: Problem, recorder: Any, seed: int | None, key_steps: int) -> Tape:
@@ -59,14 +75,16 @@ def choose_tape(problem: Problem, recorder: Any, seed: int | None, key_steps: in
         raise InputError(f"key_steps must be a whole number from 0 up; got {key_steps!r}.")
     if recorder is not None and seed is not None:
         raise InputError("Pass either a Recorder or a seed: each names an episode.")
+    problem.examine(needs_env=seed is not None or key_steps > 0)
     if seed is not None:
         return play(problem, resolve_seed(seed))
     if isinstance(recorder, Integral):
         raise InputError(f"To explain the episode of a seed, pass it by name: explain_episode(seed={recorder}).")
-    env = problem.live_env() if recorder is None else plain_env(recorder)
+    env = problem.subject.live() if recorder is None else plain_env(recorder)
     if tape := next((tape for tape in tapes(env) if tape.actions), None):
         return tape
     if recorder is None:
+        problem.examine()
         return play(problem, problem.options.seed)
     raise InputError("The env holds no recorded steps. Wrap it as env = sv.Recorder(env), and play an episode in it.")
 
@@ -89,27 +107,31 @@ def tried_stakes(mode: SampledMode, states: list[State], locator: Locator, key_s
     The largest of many noisy stakes owe much to luck, so those steps are then measured afresh, with more rollouts.
     """
     problem, options = mode.problem, mode.problem.options
-    arena, actions = mode.fits.arena(options.gamma, options.horizon), problem.policy.actions
+    settings, actions = problem.rollout_settings(options.gamma, options.horizon), problem.policy.actions
     count = actions.n_outputs if actions.discrete else 1 + _OTHER_ACTIONS
-    cost = count * (arena.typical + (0 if problem.simulator.copyable else len(states) / 2)) * arena.state_cost
+    cost = count * (settings.typical + (0 if problem.world.profile.copyable else len(states) / 2))
+    affordable = problem.world.steps(_STAKES_WORK)
     rng = np.random.default_rng(problem.seed("stakes"))
 
     def measure(steps: np.ndarray) -> np.ndarray:
-        streams = int(np.clip(_STAKES_MICROSECONDS / cost / len(steps), *_STREAMS))
+        streams = int(np.clip(affordable / cost / len(steps), *_STREAMS))
         view, tasks = locator.view([states[step] for step in steps]), []
         for place, step in enumerate(steps):
             tried = _alternatives(problem, view[place : place + 1])
-            starts, _ = locator.starts(states[step]).draw(arena.world.value, 0, streams, rng)
+            starts, _ = locator.starts(states[step]).draw(settings.world.value, 0, streams, rng)
             lanes, first = np.repeat(np.arange(streams), len(tried)), np.concatenate([tried] * streams)
             tasks.append(
-                (starts, Plan(lanes, int(rng.integers(2**62)), arena.gamma, arena.horizon, first_actions=first))
+                (starts, Plan(lanes, int(rng.integers(2**62)), settings.gamma, settings.horizon, first_actions=first))
             )
-        with ProgressBar(options.progress, len(tasks), "Trying other actions") as bar:
-            seconds = 1e-6 * len(steps) * streams * cost
-            found = problem.workers.map(_stake, [arena.world], tasks, seconds=seconds, on_result=lambda _: bar.update())
+        run, planned = current_run(), len(steps) * streams * cost
+        run.stage(ROLLING_OUT, settings.step_seconds)
+        run.expect(planned)
+        found = problem.workers.map(
+            _stake, [settings.world], tasks, seconds=planned * run.seconds_each, units=lambda stake: stake[2]
+        )
         return np.array(found)
 
-    spread = int(np.clip(_STAKES_MICROSECONDS / cost / _STREAMS[0], *_STEPS_TRIED))
+    spread = int(np.clip(affordable / cost / _STREAMS[0], *_STEPS_TRIED))
     steps = np.unique(np.linspace(0, len(states) - 1, spread).astype(int))
     found = measure(steps)
     spent = found[:, 2].sum()
@@ -143,8 +165,7 @@ def _stake(world: World, task: tuple[list[Start], Plan]) -> tuple[float, float, 
 
 
 def assemble(
-    problem: Problem,
-    fits: Fits | None,
+    fits: FitCache | None,
     locator: Locator,
     tape: Tape,
     states: list[State],
@@ -153,6 +174,7 @@ def assemble(
     key_steps: int,
     began: float,
 ) -> EpisodeExplanation:
+    problem = locator.problem
     stakes = stakes or Stakes(np.zeros(0, int), np.zeros(0), np.zeros(0), np.zeros(0, bool))
     sure = (stakes.values - 2 * stakes.stderr) * stakes.confirmed
     keys = tuple(sorted(int(stakes.steps[i]) for i in np.argsort(-sure, kind="stable")[:key_steps] if sure[i] > 1e-9))
@@ -190,6 +212,7 @@ def _frames(problem: Problem, locator: Locator, states: dict[int, State]) -> dic
         return {}
     frames = {}
     for step, state in states.items():
+        problem.world.simulator.close()
         env = locator.open(state)
         env.unwrapped.render_mode = "rgb_array"
         try:
@@ -199,7 +222,7 @@ def _frames(problem: Problem, locator: Locator, states: dict[int, State]) -> dic
     return frames
 
 
-def _surprise(problem: Problem, fits: Fits, view: View) -> np.ndarray | None:
+def _surprise(problem: Problem, fits: FitCache, view: View) -> np.ndarray | None:
     """How many standard deviations each reading lies from what the conditional expects, given all the others."""
     features, fitted = problem.features, fits.conditional
     (steps, width), count = view.rows.shape, len(features)

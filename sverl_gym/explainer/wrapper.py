@@ -11,8 +11,9 @@ from sverl_gym.conditionals.interface import thin
 from sverl_gym.errors import InputError
 from sverl_gym.explainer.explainer import Explainer, Hidden
 from sverl_gym.features import Features, find_features, find_layout, read_states
-from sverl_gym.randomness import derive_seed, private_globals, resolve_seed
+from sverl_gym.randomness import derive_seed, resolve_seed
 from sverl_gym.rollouts.masking import FilledIn
+from sverl_gym.run import Run
 from sverl_gym.workers import Workers
 
 _JUDGED_COLUMNS = 64
@@ -44,9 +45,16 @@ class MaskFeatures(FilledIn):
             seed, samplers = _fit_on_states(features, states, **options)
         else:
             explainer = Explainer(agent, env, states=states, **options)
-            with private_globals(explainer.seed):
-                seed, samplers = explainer.seed, explainer._samplers()
-        super().__init__(env, features, hidden, samplers, derive_seed(seed, "fill-in"), with_masks=agent is not None)
+            with explainer._problem.running(explainer._problem.options.max_seconds):
+                seed, samplers, features = explainer.seed, explainer._samplers(), explainer._problem.features
+        super().__init__(
+            env,
+            features,
+            hidden,
+            samplers,
+            derive_seed(seed, "fill-in"),
+            with_masks=agent is not None and explainer._problem.has_masks,
+        )
 
 
 def _fit_on_states(
@@ -57,6 +65,7 @@ def _fit_on_states(
     features: Any = None,
     seed: int | None = None,
     n_jobs: int | None = None,
+    max_seconds: float | None = None,
     progress: bool = True,
     device: str = "cpu",
 ) -> tuple[int, Sequence[Conditional]]:
@@ -73,5 +82,5 @@ def _fit_on_states(
         most_states=0,
         logged=Visits(rows, np.zeros(len(rows), np.int64)),
     )
-    fitted = fit_conditional(conditional, source, seed=seed, workers=Workers(n_jobs), device=device, progress=progress)
-    return seed, fitted.replicates
+    with Run(max_seconds, progress).active():
+        return seed, fit_conditional(conditional, source, seed=seed, workers=Workers(n_jobs), device=device).replicates

@@ -6,11 +6,14 @@ from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium import spaces
 
-from sverl_gym.errors import InputError
+from sverl_gym.errors import InputError, TooLargeError
 from sverl_gym.features import catalogue, tracing
 from sverl_gym.features.labels import layout_if_any
+
+MOST_ACTIONS = 8192
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +29,17 @@ class Actions:
                 f"The env's action space is {self.space}. Discrete, Box, MultiDiscrete and MultiBinary are supported: "
                 "convert it with a gymnasium.ActionWrapper."
             )
+        if self.n_outputs > MOST_ACTIONS:
+            raise TooLargeError(
+                f"The env has {self.n_outputs:,} actions, and the limit is {MOST_ACTIONS:,}. If an action is made of "
+                "several choices, state it as a MultiDiscrete, which counts only the choices of each part."
+            )
+
+    def from_zero(self) -> Actions:
+        """The same choices, counted from 0."""
+        if not np.any(self.start):
+            return self
+        return Actions(spaces.Discrete(self.space.n) if self.discrete else spaces.MultiDiscrete(self.space.nvec))
 
     @cached_property
     def discrete(self) -> bool:

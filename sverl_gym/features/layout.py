@@ -145,6 +145,20 @@ class Layout:
         parts = (leaf.unflatten(rows) for leaf in self.leaves)
         return _assemble(self.space, parts, lambda keys, children: dict(zip(keys, children, strict=True)), tuple)
 
+    def fitting(self, observations: Sequence[Any]) -> Layout:
+        """The layout that holds these observations exactly. Envs often return wider numbers than their space states."""
+        exact = {leaf.path: _holding(leaf.space, [leaf.pick(one) for one in observations]) for leaf in self.leaves}
+        if all(exact[leaf.path] is leaf.space for leaf in self.leaves):
+            return self
+        return Layout(
+            _assemble(
+                self.space,
+                iter(exact.values()),
+                lambda keys, children: spaces.Dict(list(zip(keys, children, strict=True))),
+                spaces.Tuple,
+            )
+        )
+
     def random_rows(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Rows from inside the space, and near zero where it is wide, for probing wrappers and networks."""
         columns = self.columns
@@ -166,6 +180,16 @@ class Layout:
 def row_bytes(rows: np.ndarray) -> np.ndarray:
     """Each row as one value of raw bytes, to sort, search or hash by. Adding zero turns -0.0 into 0.0."""
     return np.ascontiguousarray(rows + 0).view(f"V{rows.shape[1] * rows.itemsize}").ravel()
+
+
+def _holding(space: spaces.Space, values: list[Any]) -> spaces.Space:
+    if not isinstance(space, spaces.Box) or all(getattr(value, "dtype", None) is space.dtype for value in values):
+        return space
+    given = np.array([np.ravel(value) for value in values])
+    if np.array_equal(given.astype(space.dtype), given):
+        return space
+    dtype = np.float32 if given.dtype == np.float32 else np.float64
+    return spaces.Box(space.low.astype(dtype), space.high.astype(dtype), dtype=dtype)
 
 
 def _leaves(space: spaces.Space, path: Path) -> Iterator[tuple[Path, spaces.Space]]:

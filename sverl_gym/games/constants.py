@@ -18,7 +18,7 @@ class Varying:
     """`(n,)` Booleans."""
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("n_replicates", "noisy", "typical_cost", "max_cost", "n_streams"):
+        if name in ("n_replicates", "noisy", "typical_cost", "max_cost", "n_streams", "rare_events"):
             return getattr(self.game, name)
         raise AttributeError(name)
 
@@ -26,10 +26,10 @@ class Varying:
     def n_players(self) -> int:
         return int(self.players.sum())
 
-    def play(self, requests: Sequence[Request]) -> list[Outcome]:
+    def play(self, requests: Sequence[Request], planned: float = 0) -> list[Outcome]:
         if not self.players.all():
             requests = [replace(one, coalitions=_spread(one.coalitions, self.players, 1, True)) for one in requests]
-        return self.game.play(requests)
+        return self.game.play(requests, planned)
 
     def widen(self, estimate: Estimate) -> Estimate:
         """The estimate with a zero for each feature that was left out."""

@@ -12,17 +12,19 @@ from typing import Any
 import numpy as np
 
 from sverl_gym.equations import Excursions, local_returns, require_finite
-from sverl_gym.errors import InputError
-from sverl_gym.games.performance import play_plan
-from sverl_gym.games.setting import Arena
+from sverl_gym.errors import BudgetError
+from sverl_gym.games.setting import RolloutSettings
 from sverl_gym.randomness import derive_seed
-from sverl_gym.rollouts.engine import Plan, Played, World, finite_returns
+from sverl_gym.rollouts.engine import Plan, Played, finite_returns
+from sverl_gym.rollouts.starts import Visited
+from sverl_gym.rollouts.world import World
+from sverl_gym.run import OutOfTime, current_run
 from sverl_gym.shapley import Estimate, Outcome, ReplicatedGame, Request
-from sverl_gym.shapley.estimates import standard_error
+from sverl_gym.shapley.estimates import shows_no_error, standard_error
 from sverl_gym.shapley.rounds import Goal
-from sverl_gym.workers import Parcel
+from sverl_gym.workers import Broadcast
 
-_NO_MODEL = Parcel(None)
+_NO_MODEL = Broadcast(None)
 _FIRST_STREAMS, _TRUSTED_STREAMS, _FEWEST_GROUPS = 4, 256, 4
 _SHARE_OF_ERROR = 0.7
 
@@ -35,21 +37,25 @@ class ActionTrials:
 
     def __init__(
         self,
-        arena: Arena,
-        starts: Parcel,
+        settings: RolloutSettings,
+        starts: Broadcast,
         legal: np.ndarray,
         every_visit: bool,
         seed: int,
-        on_progress: Callable[[float], object],
     ) -> None:
-        self.arena, self.starts, self.seed = arena, starts, seed
-        self.every_visit, self.on_progress = every_visit, on_progress
-        self.world: World = arena.world.value
+        self.settings, self.starts, self.seed = settings, starts, seed
+        self.every_visit = every_visit
+        self.world: World = settings.world.value
         self.choices = np.flatnonzero(legal)
         self.spent, self.streams = 0.0, 0
+        self.rare_events = (
+            self.world.profile.random_env or self.world.profile.random_agent or isinstance(starts.value, Visited)
+        )
         usual, most = starts.value.replay_steps(self.world)
-        self._stream_cost = len(self.choices) * (usual + arena.typical)
-        self._worst_cost = len(self.choices) * (most + arena.longest)
+        self._stream_cost = len(self.choices) * (usual + settings.typical)
+        self._worst_cost = len(self.choices) * (most + settings.longest)
+        self.all_alike = False
+        """Whether the actions' returns differed by the same amounts in every stream."""
         self._overruns, self._kept = 0, 0.0
 
     def begin(self, groups: int, budget: float, hard: bool) -> None:
@@ -58,9 +64,9 @@ class ActionTrials:
         affordable = int(budget / self._stream_cost / (2 if hard else 1))
         self.groups = int(np.clip(affordable, _FEWEST_GROUPS, max(groups, _FEWEST_GROUPS)))
         self._sums = np.zeros((2, self.groups, self.world.policy.actions.n_outputs, 1))
-        if not self.add(int(np.clip(affordable // self.groups, 1, _FIRST_STREAMS))):
+        if not self.add(int(np.clip(affordable // self.groups, 1, _FIRST_STREAMS)), 4 * _FIRST_STREAMS):
             enough = max(2 * _FEWEST_GROUPS * min(self._worst_cost, 50 * self._stream_cost), 2 * budget)
-            raise InputError(
+            raise BudgetError(
                 f"A budget of {budget:,.0f} env steps is too small to try each of the {len(self.choices)} actions a "
                 f"few times. Use budget={math.ceil(enough)} or a shorter horizon."
             )
@@ -85,7 +91,7 @@ class ActionTrials:
         sums = self._sums.mean(axis=1) if group is None else self._sums[:, group]
         return Excursions(*(sums / self.streams))
 
-    def add(self, streams: int) -> bool:
+    def add(self, streams: int, planned: float = 0) -> bool:
         """Give each group more streams. False if a hard budget ran out first: that round is then left out."""
         each = max(self.world.most_lanes // len(self.choices), 1)
         sizes = [min(each, streams - done) for done in range(0, streams, each)]
@@ -97,15 +103,13 @@ class ActionTrials:
                 for place, size in enumerate(sizes[wave : wave + 4])
                 for group in range(self.groups)
             ]
-            results = self.arena.workers.map(
-                play_plan,
-                [self.arena.world, _NO_MODEL, self.starts],
-                tasks,
-                seconds=1e-6 * sum(sizes[wave : wave + 4]) * self.groups * self._stream_cost * self.arena.state_cost,
-                on_result=lambda one: self.on_progress(one.steps.sum()),
+            round_cost = self.groups * self._stream_cost
+            to_come = min(max(planned, streams) * round_cost - (self.spent - before), self.budget - self.spent)
+            results = self.settings.play(
+                _NO_MODEL, self.starts, tasks, sum(sizes[wave : wave + 4]) * round_cost, to_come
             )
             self.spent += sum(played.steps.sum() for played in results)
-            if any(played.returns is None for played in results):
+            if any(not played.complete for played in results):
                 self._overruns += 1
                 return False
             for (group, _), played in zip(tasks, results, strict=True):
@@ -119,8 +123,8 @@ class ActionTrials:
         return Plan(
             streams=np.repeat(np.arange(streams), len(self.choices)),
             seed=seed,
-            gamma=self.arena.gamma,
-            horizon=self.arena.horizon,
+            gamma=self.settings.gamma,
+            horizon=self.settings.horizon,
             first_actions=np.tile(self.choices + self.world.policy.actions.start, streams),
             allowance=allowance,
             stop_on_return=self.every_visit,
@@ -158,16 +162,16 @@ class SharedGame:
     def n_replicates(self) -> int:
         return self.trials.groups
 
-    def play(self, requests: Sequence[Request]) -> list[Outcome]:
-        outcomes = self.policies.play(requests)
+    def play(self, requests: Sequence[Request], planned: float = 0) -> list[Outcome]:
+        outcomes = self.policies.play(requests, planned)
         return [Outcome(self._returns(*pair), pair[1].costs) for pair in zip(requests, outcomes, strict=True)]
 
     def _returns(self, request: Request, outcome: Outcome) -> np.ndarray:
-        arena, probs = self.trials.arena, np.asarray(outcome.values, float)
+        settings, probs = self.trials.settings, np.asarray(outcome.values, float)
         probs = probs / probs.sum(axis=1, keepdims=True)
-        horizon = None if arena.longest == math.inf else int(arena.longest)
+        horizon = None if settings.longest == math.inf else int(settings.longest)
         groups = (request.replicate, None) if self.pooled else (request.replicate,)
-        returns = [local_returns(probs, self.trials.excursions(group), arena.gamma, horizon) for group in groups]
+        returns = [local_returns(probs, self.trials.excursions(group), settings.gamma, horizon) for group in groups]
         return require_finite(np.stack(returns, axis=1), request.coalitions, self.trials.world.features.names)
 
 
@@ -178,18 +182,26 @@ def refine(
 
     `solve(final)` estimates the pooled `SharedGame`, roughly or in full.
     """
-    while valid():
-        affordable = trials.affordable()
-        wanted = affordable if tolerance is None else _streams_wanted(trials, solve(False), tolerance)
-        if min(wanted, affordable) <= trials.streams // 16:
-            return _combined(solve(True))
-        trials.add(min(wanted, affordable))
-    return None
+    try:
+        while valid():
+            affordable = trials.affordable()
+            wanted = affordable if tolerance is None else _streams_wanted(trials, solve(False), tolerance)
+            if min(wanted, affordable) <= trials.streams // 16:
+                break
+            # The rounds do not depend on the tolerance, so that a stricter one can reuse a looser one's work.
+            trials.add(min(trials.streams * (3 if trials.streams <= _FIRST_STREAMS else 1), affordable), wanted)
+    except OutOfTime:
+        if not current_run().stopping:
+            raise
+        return _combined(solve(False), trials) if valid() else None
+    return _combined(solve(True), trials) if valid() else None
 
 
 def _streams_wanted(trials: ActionTrials, estimate: Estimate, tolerance: float) -> int:
     point = np.vstack([estimate.values, estimate.base, estimate.full])
     targets = _SHARE_OF_ERROR * Goal(tolerance, None, len(estimate.values)).targets(point)[:, 0]
+    if trials.rare_events and shows_no_error(_rollout_error(estimate)[:-2], point):
+        return trials.affordable()
     shortfall = np.square(_rollout_error(estimate) / targets).max() if targets.all() else 0
     # Until there are many streams, an outcome that is rare but large may not have shown up at all.
     least = -(-_TRUSTED_STREAMS // trials.groups) - trials.streams
@@ -200,8 +212,9 @@ def _rollout_error(estimate: Estimate) -> np.ndarray:
     return standard_error(estimate.deviations[..., 0] - estimate.deviations[..., 1])
 
 
-def _combined(estimate: Estimate) -> Estimate:
+def _combined(estimate: Estimate, trials: ActionTrials) -> Estimate:
     """The values from the pooled rollouts, which a return's ratio biases least, with the errors from the groups."""
+    trials.all_alike = shows_no_error(_rollout_error(estimate)[:-2], np.vstack([estimate.values, estimate.full]))
     sampling = np.hypot(estimate.sampling_stderr[:, 1], _rollout_error(estimate)[:-2])
     return replace(
         estimate,

@@ -1,17 +1,16 @@
 """SVERL-P by rollouts: each row of the game is one return of the masked agent (Equations 10 and 12)."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 import numpy as np
 
 from sverl_gym.conditionals.interface import thin
-from sverl_gym.games.setting import Arena, Models
-from sverl_gym.randomness import derive_seed, private_globals
-from sverl_gym.rollouts.engine import Plan, Played, Scope, World, finite_returns, roll_out
-from sverl_gym.rollouts.starts import Starts
+from sverl_gym.games.setting import Models, RolloutSettings
+from sverl_gym.randomness import derive_seed
+from sverl_gym.rollouts.engine import Plan, Played, Scope, finite_returns
+from sverl_gym.rollouts.world import World
 from sverl_gym.shapley import Outcome, Request
-from sverl_gym.workers import Parcel
+from sverl_gym.workers import Broadcast
 
 _SAMPLED_NUMBERS = 2**21
 _SAMPLED_STATES = 2000
@@ -22,45 +21,39 @@ class PerformanceGame:
 
     noisy = True
 
-    def __init__(self, arena: Arena, models: Models, starts: Parcel, scope: Scope) -> None:
-        self.arena, self.models, self.starts, self.scope = arena, models, starts, scope
-        self.world: World = arena.world.value
+    def __init__(self, settings: RolloutSettings, models: Models, starts: Broadcast, scope: Scope) -> None:
+        self.settings, self.models, self.starts, self.scope = settings, models, starts, scope
+        self.world: World = settings.world.value
         self.n_players, self.n_replicates = len(self.world.features), models.groups
         usual, most = starts.value.replay_steps(self.world)
         # A masked agent may end its episodes sooner, and estimators take equal costs to mean a fixed one.
-        self.max_cost = most + arena.longest
-        self.typical_cost = min(usual + arena.typical, 0.99 * self.max_cost)
-        self.step_cost = arena.state_cost + (models.cost if scope == "global" else 0)
-        self.on_progress: Callable[[float], object] = lambda steps: None
-        self.rollouts = 0
+        self.max_cost = most + settings.longest
+        self.typical_cost = min(usual + settings.typical, 0.99 * self.max_cost)
+        self.rare_events = self.world.profile.random_env or self.world.profile.random_agent
+        self.rollouts = self.streams = 0
         self._steps = 0.0
         self._blind: list[tuple[np.ndarray, np.ndarray]] = []
         self._blind_stride = 1
 
-    def play(self, requests: Sequence[Request]) -> list[Outcome]:
+    def play(self, requests: Sequence[Request], planned: float = 0) -> list[Outcome]:
         pieces = [(index, rows) for index, one in enumerate(requests) for rows in self._split(one.streams)]
         tasks = [self._task(requests[index], rows) for index, rows in pieces]
         rows_in_all = sum(len(request.streams) for request in requests)
         steps_each = self._steps / self.rollouts if self.rollouts else self.typical_cost
-        played = self.arena.workers.map(
-            play_plan,
-            [self.arena.world, self.models.parcel, self.starts],
-            tasks,
-            seconds=1e-6 * rows_in_all * steps_each * self.step_cost,
-            on_result=lambda one: self.on_progress(one.steps.sum()),
-        )
+        played = self.settings.play(self.models.shared, self.starts, tasks, rows_in_all * steps_each, planned)
         values = [np.zeros((len(request.streams), 1)) for request in requests]
         costs = [np.zeros(len(request.streams)) for request in requests]
         cut_short = set()
         for (index, rows), one in zip(pieces, played, strict=True):
             costs[index][rows] = one.steps
-            if one.returns is None:
+            if not one.complete:
                 cut_short.add(index)
                 continue
             coalitions = requests[index].coalitions[rows]
             values[index][rows, 0] = finite_returns(self.world, one, coalitions)
             self._keep_blind_states(one, coalitions)
         self.rollouts += rows_in_all
+        self.streams += sum(int(request.streams.max()) + 1 for request in requests)
         self._steps += sum(cost.sum() for cost in costs)
         return [Outcome(None if i in cut_short else values[i], costs[i]) for i in range(len(requests))]
 
@@ -85,8 +78,8 @@ class PerformanceGame:
         return request.replicate, Plan(
             streams=streams,
             seed=derive_seed(request.seed, int(request.streams[rows[0]])),
-            gamma=self.arena.gamma,
-            horizon=self.arena.horizon,
+            gamma=self.settings.gamma,
+            horizon=self.settings.horizon,
             coalitions=request.coalitions[rows],
             scope=self.scope,
             allowance=request.allowance * len(rows) / len(request.streams),
@@ -100,17 +93,3 @@ class PerformanceGame:
         if sum(rows.size for rows, _ in self._blind) > _SAMPLED_NUMBERS:
             rows, seen = (np.concatenate(part)[::2].copy() for part in zip(*self._blind, strict=True))
             self._blind, self._blind_stride = [(rows, seen)], 2 * self._blind_stride
-
-
-def play_plan(world: World, models: Sequence | None, starts: Starts, task: tuple[int, Plan]) -> Played:
-    """Draw a start for each of the plan's streams, and roll out with one replicate's model."""
-    replicate, plan = task
-    count, rng = len(plan.streams), np.random.default_rng(derive_seed(plan.seed, "starts"))
-    with private_globals(derive_seed(plan.seed, "starts")):
-        chosen, spent = starts.draw(world, replicate, int(plan.streams.max()) + 1, rng, plan.allowance)
-    if not chosen:
-        return Played.nothing(count)
-    model = models[replicate % len(models)] if models else None
-    played = roll_out(world, model, chosen, replace(plan, allowance=plan.allowance - spent))
-    played.steps = played.steps + spent / count
-    return played

@@ -1,6 +1,7 @@
 """The policy, value and q games (Equations 6 to 9): conditional means of a function of the state."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,14 @@ import numpy as np
 from sverl_gym.conditionals import Empirical, Marginal
 from sverl_gym.features import Features
 from sverl_gym.games.drawn_means import DrawnMeans, takes_turns
-from sverl_gym.games.setting import Models
+from sverl_gym.games.setting import EVALUATING, Models
 from sverl_gym.games.summed_means import CountedMeans, LearnedMeans, ListedMeans
 from sverl_gym.games.targets import Target
 from sverl_gym.rollouts.acting import View
 from sverl_gym.rollouts.starts import Visited
+from sverl_gym.run import current_run
 from sverl_gym.shapley import Outcome, Request
-from sverl_gym.workers import Parcel, Workers
+from sverl_gym.workers import Broadcast, Workers
 
 _MOST_LISTED_EVALUATIONS = 2**18
 _DRAWS_PER_NEW_COALITION = 32
@@ -24,7 +26,7 @@ type Means = CountedMeans | ListedMeans | LearnedMeans | DrawnMeans
 
 
 class PredictionGame:
-    """A replicated game whose outputs are those of the target (in a parcel), for each of the states in turn.
+    """A replicated game whose outputs are those of the target (broadcast), for each of the states in turn.
 
     With `Visited` for the states, each stream takes a visited state of its own. `repeatable` says that the target
     always gives the same answer at a state. A row costs as many evaluations as it makes draws.
@@ -33,7 +35,7 @@ class PredictionGame:
     def __init__(
         self,
         features: Features,
-        target: Parcel,
+        target: Broadcast,
         models: Models,
         states: View | Visited,
         workers: Workers,
@@ -44,11 +46,13 @@ class PredictionGame:
         self.n_players = len(features)
         self.n_replicates = max(len(models), getattr(target.value, "n_replicates", 1))
         self.n_states = len(states) if isinstance(states, View) else 1
-        means, self.draws = _choose_means(features, target.value, models.parcel.value, states, budget, repeatable)
-        self._means = Parcel(means)
+        means, self.draws = _choose_means(features, target.value, models.shared.value, states, budget, repeatable)
+        self._means = Broadcast(
+            means, like=(type(means).__name__, self.draws, states if isinstance(states, View) else states.token)
+        )
         self.noisy = isinstance(means, DrawnMeans)
         self.typical_cost = self.max_cost = float(self.draws)
-        model = models.parcel.value[0]
+        model = models.shared.value[0]
         in_turn = self.noisy and repeatable and isinstance(states, View) and takes_turns(model, states)
         self.n_streams = len(model.states) if in_turn and self.n_replicates == 1 else None
         counted = isinstance(means, CountedMeans)
@@ -56,15 +60,18 @@ class PredictionGame:
             1 + 0.002 * len(model.states) if counted else target.value.cost + models.cost
         )
         """Nominal microseconds for one evaluation at all the states."""
-        self.on_progress: Callable[[float], object] = lambda evaluations: None
 
-    def play(self, requests: Sequence[Request]) -> list[Outcome]:
+    def play(self, requests: Sequence[Request], planned: float = 0) -> list[Outcome]:
+        run, evaluations = current_run(), self.draws * sum(len(request.streams) for request in requests)
+        run.stage(EVALUATING, 1e-6 * self.evaluation_cost)
+        run.expect(max(planned, evaluations))
         values = self.workers.map(
             _answer,
-            [self.target, self.models.parcel, self._means],
+            [self.target, self.models.shared, self._means],
             requests,
-            seconds=1e-6 * sum(len(request.streams) for request in requests) * self.draws * self.evaluation_cost,
-            on_result=lambda table: self.on_progress(len(table) * self.draws),
+            seconds=evaluations * run.seconds_each,
+            units=lambda table: len(table) * self.draws,
+            keys=[replace(request, allowance=0) for request in requests],
         )
         return [Outcome(table, np.full(len(table), self.typical_cost)) for table in values]
 

@@ -9,16 +9,18 @@ lazy from sklearn.ensemble import HistGradientBoostingRegressor
 
 from sverl_gym.conditionals.interface import thin
 from sverl_gym.features.layout import row_bytes
-from sverl_gym.games.setting import Arena
+from sverl_gym.games.setting import RolloutSettings
 from sverl_gym.policy import Policy
 from sverl_gym.randomness import derive_seed, private_globals
 from sverl_gym.rollouts.acting import View
-from sverl_gym.rollouts.engine import Plan, Played, World, finite_returns, roll_out
+from sverl_gym.rollouts.engine import Plan, Played, finite_returns, roll_out
 from sverl_gym.rollouts.occupancy import Episodes
 from sverl_gym.rollouts.starts import revisit
-from sverl_gym.workers import ProgressBar
+from sverl_gym.rollouts.world import World
+from sverl_gym.run import current_run
+from sverl_gym.workers import one_thread
 
-_TRIAL_MICROSECONDS = 20e6
+_TRIAL_WORK = 8e6
 _MOST_FITTED_ROWS = 8000
 
 
@@ -43,8 +45,10 @@ class _Regression:
         self._means = np.bincount(which, outputs) / np.bincount(which) if recur else outputs[:0]
         fitted = thin(np.arange(len(inputs)), _MOST_FITTED_ROWS)
         trees = HistGradientBoostingRegressor(max_iter=60, max_leaf_nodes=12, early_stopping=False, random_state=seed)
-        self._trees = trees.fit(inputs[fitted], outputs[fitted])
+        with one_thread():  # scikit-learn's own threads exist only now that it has been imported
+            self._trees = trees.fit(inputs[fitted], outputs[fitted])
 
+    @one_thread()
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         if not len(self._keys):
             return self._trees.predict(inputs)
@@ -90,19 +94,20 @@ class RegressedTarget:
 
 
 def regress_returns(
-    arena: Arena, groups: Sequence[Episodes], kind: str, recur: bool, seed: int, progress: bool
+    settings: RolloutSettings, groups: Sequence[Episodes], kind: str, recur: bool, seed: int
 ) -> RegressedTarget:
     """Fit on each group of episodes. `recur` says that states come back exactly, as discrete ones do."""
-    world: World = arena.world.value
+    world: World = settings.world.value
     tried = world.policy.actions.n_outputs if world.policy.actions.discrete else 2
-    states = int(_TRIAL_MICROSECONDS / (len(groups) * tried * (arena.typical + 5) * arena.state_cost))
-    plan = Plan(np.arange(0), seed, arena.gamma, arena.horizon)
+    states = int(world.steps(_TRIAL_WORK) / (len(groups) * tried * (settings.typical + 5)))
+    plan = Plan(np.arange(0), seed, settings.gamma, settings.horizon)
     tasks = [
         (group, plan, derive_seed(seed, index), recur, min(max(states, 16), len(group.rows) // 2) * (kind == "q"))
         for index, group in enumerate(groups)
     ]
-    with ProgressBar(progress, len(tasks), "Learning values") as bar:
-        fits = arena.workers.map(_fit, [arena.world], tasks, seconds=0.2 * len(tasks), on_result=lambda _: bar.update())
+    current_run().stage("Learning values", 0.2)
+    current_run().expect(len(tasks))
+    fits = settings.workers.map(_fit, [settings.world], tasks, seconds=0.2 * len(tasks), units=lambda _: 1)
     return RegressedTarget(world.policy, kind, fits)
 
 
@@ -124,15 +129,14 @@ def _play(world: World, episodes: Episodes, places: np.ndarray, plan: Plan) -> P
 
 def _returns(world: World, episodes: Episodes, plan: Plan, seed: int) -> np.ndarray:
     """The return from each decision, with the clock restarted there: episodes that timed out are played on."""
-    clocks = world.simulator.clocks
-    window = clocks.longest(plan.horizon) or 0
-    cut = np.flatnonzero(episodes.lengths == clocks.limit) if clocks.counters else np.arange(0)
+    limit, window = world.profile.time_limit, world.longest(plan.horizon) or 0
+    cut = np.flatnonzero(episodes.lengths == limit) if world.profile.restarts else np.arange(0)
     table, places = padded_rewards(episodes, extra=1 + window * bool(len(cut)))
     for part in np.array_split(cut, len(cut) // world.most_lanes + 1) if len(cut) else ():
         onward = Plan(np.arange(len(part)), derive_seed(seed, part[0]), 1.0, window, keep_rewards=True)
         rewards = _play(world, episodes, episodes.firsts[part] + episodes.lengths[part] - 1, onward).rewards
-        assert rewards is not None and clocks.limit
-        table[part, clocks.limit - 1 : clocks.limit - 1 + rewards.shape[1]] = rewards
+        assert rewards is not None and limit
+        table[part, limit - 1 : limit - 1 + rewards.shape[1]] = rewards
     sums = discounted_sums(table, plan.gamma)
     beyond = np.minimum(places[1] + window, table.shape[1] - 1)
     return sums[places] - (plan.gamma**window * sums[places[0], beyond] if window else 0)

@@ -7,6 +7,7 @@ import numpy as np
 
 from sverl_gym.errors import InputError
 from sverl_gym.features import Actions
+from sverl_gym.policy.calling import Caller, freeze_agent
 from sverl_gym.policy.distributions import Choices, Chosen, Distribution
 
 type MaybeArray = np.ndarray | None
@@ -39,6 +40,10 @@ class Policy:
     portable: bool = True
     """False if the agent cannot be pickled. It is then called as it is, and cannot be sent to workers."""
     memory_size: int = 0
+    copies: bool = False
+    """Whether a memory is a copy of the whole agent. Acting then moves it on: see `settled`."""
+    route: str = "in batches"
+    """How the agent is asked, in words."""
     gamma: float | None = None
     expects_normalization: bool | None = None
     """Whether the agent was trained under VecNormalize; None if nothing shows it either way."""
@@ -50,6 +55,17 @@ class Policy:
     @property
     def has_q(self) -> bool:
         return self.action_critic is not None
+
+    def blank_memory(self, count: int) -> np.ndarray:
+        return np.full((count, 1), None) if self.copies else np.zeros((count, self.memory_size), np.float32)
+
+    def settled(self, memory: MaybeArray) -> MaybeArray:
+        """A memory that can be acted on any number of times."""
+        if memory is None or not self.copies:
+            return memory
+        return np.array(
+            [[freeze_agent(cell) if isinstance(cell, Caller) else cell] for (cell,) in memory], object
+        ).reshape(-1, 1)
 
     def outputs(self, rows: np.ndarray, legal: MaybeArray = None, memory: MaybeArray = None) -> np.ndarray:
         """Action probabilities, or for a Box the expected action that the env receives: `(m, n_outputs)`.

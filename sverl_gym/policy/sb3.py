@@ -1,5 +1,6 @@
 """Reading a model or policy of Stable-Baselines3 or sb3-contrib."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,10 +13,10 @@ from stable_baselines3.common.preprocessing import is_image_space
 
 from sverl_gym.errors import InputError
 from sverl_gym.features import Actions, Layout
+from sverl_gym.policy.calling import PrivateAgent
 from sverl_gym.policy.heads import Heads, Reading
-from sverl_gym.policy.plain import plain_policy
+from sverl_gym.policy.plain import plain_policies
 from sverl_gym.policy.policy import Policy
-from sverl_gym.policy.private import PrivateAgent
 from sverl_gym.policy.torch_heads import ON_POLICY, Q_LEARNING, SOFT, TorchHeads, family_of, is_stock
 from sverl_gym.policy.translation import translate
 
@@ -29,15 +30,21 @@ def is_sb3(agent: Any) -> bool:
     return isinstance(agent, BaseAlgorithm | BasePolicy)
 
 
-def sb3_policy(
-    agent: Any, layout: Layout, actions: Actions, deterministic: bool, device: str, declared_space: spaces.Space
-) -> Policy:
-    """The agent's policy: in NumPy if its networks are standard, through torch if not.
+def sb3_policies(
+    agent: Any,
+    layout: Layout,
+    actions: Actions,
+    deterministic: bool,
+    device: str,
+    declared: tuple[spaces.Space, spaces.Space],
+) -> Iterator[Policy]:
+    """The ways to ask the agent: in NumPy if its networks are standard, through torch, and through `predict`.
 
-    An agent that chooses its actions in a way of its own is asked through `predict`, and still lends its critic.
+    An agent that chooses its actions in a way of its own is asked only in the last way, and still lends its critic.
     """
     original = agent.policy if isinstance(agent, BaseAlgorithm) else agent
-    check_spaces(original.observation_space, original.action_space, declared_space, actions.space)
+    check_spaces(original.observation_space, original.action_space, *declared)
+    actions = actions.from_zero()  # SB3 hands the env an index, whatever the space's `start`
     if not all(parameter.isfinite().all() for parameter in original.parameters()):
         raise InputError(
             "The agent's weights hold NaN or infinity, so it would give NaN actions. Its training diverged."
@@ -47,21 +54,28 @@ def sb3_policy(
         "gamma": getattr(agent, "gamma", None),
         "expects_normalization": _expects_normalization(agent),
     }
-    if family_of(original) is None:
-        return replace(plain_policy(agent, layout, actions, deterministic), **facts)
-    network = _private_network(original, device)
-    family = family_of(network)
-    sampled = not deterministic and family in ON_POLICY + SOFT
-    reference = TorchHeads(network, layout, with_spread=sampled and actions.continuous)
-    probes = layout.random_rows(_PROBES, np.random.default_rng(0))
-    standard = _predicts_as_usual(agent, reference, actions, probes)
-    heads: Heads = (translate(reference, probes) if standard and device == "cpu" else None) or reference
-    explores = family in Q_LEARNING and not deterministic
-    reading = _reading(reference, actions, heads, sampled, getattr(agent, "exploration_rate", 0.0) if explores else 0.0)
-    facts["state_critic"], facts["action_critic"] = _critics(reading, family)
-    if not standard:
-        return replace(plain_policy(agent, layout, actions, deterministic), **facts)
-    return Policy(actions, cost=_cost(heads), actor=reading.decide, memory_size=reference.memory_size, **facts)
+    if family := family_of(original):
+        network = _private_network(original, device)
+        sampled = not deterministic and family in ON_POLICY + SOFT
+        reference = TorchHeads(network, layout, with_spread=sampled and actions.continuous)
+        probes = layout.random_rows(_PROBES, np.random.default_rng(0))
+        standard = _predicts_as_usual(agent, reference, actions, probes)
+        translated = translate(reference, probes) if standard and device == "cpu" else None
+        epsilon = getattr(agent, "exploration_rate", 0.0) if family in Q_LEARNING and not deterministic else 0.0
+        routes: list[tuple[Heads | None, str]] = [
+            (translated, "its network in NumPy"),
+            (reference, "its network in torch"),
+        ]
+        for heads, route in routes:
+            if heads is not None:
+                reading = _reading(reference, actions, heads, sampled, epsilon)
+                facts["state_critic"], facts["action_critic"] = _critics(reading, family)
+                if standard:
+                    memory = reference.memory_size
+                    yield Policy(
+                        actions, cost=_cost(heads), actor=reading.decide, memory_size=memory, route=route, **facts
+                    )
+    yield from (replace(policy, **facts) for policy in plain_policies(agent, layout, actions, deterministic))
 
 
 def check_spaces(
@@ -103,7 +117,7 @@ def _same_space(trained: Any, given: Any, bounds: bool) -> bool:
 
 def _private_network(policy: Any, device: str) -> Any:
     private = PrivateAgent(policy)
-    if not private.is_copy:
+    if private.frozen is None:
         raise InputError(
             f"The agent's policy ({type(policy).__name__}) cannot be pickled, so it cannot be copied. Remove what "
             "holds a lock, file or connection from it, or pass a function that calls its predict."

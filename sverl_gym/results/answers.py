@@ -1,6 +1,7 @@
 """Results that are measured returns rather than Shapley values."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 lazy import pandas
 
@@ -20,13 +21,14 @@ class Evaluation(Result, tag="Evaluation"):
     hidden: tuple[str, ...]
     episodes: int | None
     method: str
+    notes: tuple[str, ...] = ()
 
     def summary(self) -> Summary:
         played = f", {count(self.episodes, 'episode')}" if self.episodes else ""
         return Summary(
             f"What does the agent earn with {listing(self.hidden)} hidden?",
             [f"The mean return of an episode is {amount(self.mean, self.stderr)}."],
-            [("Method", f"{self.method}{played}.")],
+            [("Method", f"{self.method}{played}."), *(("Note", note) for note in self.notes)],
         )
 
 
@@ -56,6 +58,7 @@ class Selection(Result, tag="Selection"):
     base_value: float
     full_value: float
     curve: tuple[CurvePoint, ...]
+    notes: tuple[str, ...] = ()
 
     def summary(self) -> Summary:
         write = NumberFormat(self.base_value, self.full_value, self.mean)
@@ -81,7 +84,11 @@ class Selection(Result, tag="Selection"):
             "`masked_env(hidden)` does, so deploy the agent with that fill-in."
         )
         table = [Table(("features", "kept", "return"), rows)] if rows else []
-        return Summary("Which features can be dropped?", [verdict, earned, *table], [("Note", caveat)])
+        return Summary(
+            "Which features can be dropped?",
+            [verdict, earned, *table],
+            [("Note", note) for note in (caveat, *self.notes)],
+        )
 
     def to_frame(self) -> pandas.DataFrame:
         """The curve, with a row for each number of features kept."""
@@ -115,6 +122,8 @@ class CheckReport(Result, tag="CheckReport"):
     return_stderr: float | None
     episodes: int | None
     notes: tuple[str, ...] = ()
+    findings: Mapping[str, str] = field(default_factory=dict)
+    """What holding the shortcuts against the plain loop showed."""
 
     def summary(self) -> Summary:
         details = [
@@ -127,6 +136,7 @@ class CheckReport(Result, tag="CheckReport"):
             details.append(("Restoring a state", self.restore + cost))
         if self.step_microseconds:
             details.append(("One step", f"{self.step_microseconds:,.0f} microseconds"))
+        details += self.findings.items()
         blocks = []
         if self.mean_return is not None:
             played = f" over {count(self.episodes, 'episode')}" if self.episodes else ""

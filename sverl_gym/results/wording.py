@@ -1,12 +1,13 @@
 """An explanation in plain words: the question, the table, the two ends, and how far to trust it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import repeat, zip_longest
 
 import numpy as np
 
 from sverl_gym.results.ranking import rank
-from sverl_gym.results.summary import NumberFormat, Summary, Table, count, listing
+from sverl_gym.results.summary import NumberFormat, Summary, Table, amount, count, listing
+from sverl_gym.shapley.estimates import shows_no_error
 lazy from sverl_gym.results.explanation import Explanation
 
 ACTION_TAKEN = "the action taken"
@@ -31,6 +32,11 @@ def describe(result: Explanation) -> Summary:
         blocks += [_table(shown), _ends(shown), *_pairs(shown)]
     else:
         blocks += _tables_by_output(shown)
+    if (whole := result.diagnostics.get("episode_return")) is not None:
+        blocks.append(
+            "These returns count from a typical moment of an episode. A whole episode earns "
+            f'{amount(whole, result.diagnostics.get("episode_stderr", 0.0))}; start="initial" shares that out instead.'
+        )
     if result.kind == "performance" and result.scope != "global" and not result.significant().any():
         blocks.append(
             "No value differs from zero: no feature's effect can be measured over so few steps. Hide features "
@@ -39,6 +45,23 @@ def describe(result: Explanation) -> Summary:
     elif result.kind in ("policy", "value", "q") and _place(result) == _TYPICAL:
         blocks.append("Averaged over the visited states, such values cancel. Pass a state, or use `explain_many`.")
     return Summary(question(result), blocks, list(details(result)))
+
+
+def stopped_note(sizes: Mapping[str, int] | None) -> str:
+    """For a run that `max_seconds` cut short. With no `sizes`, it stopped in mid-round and cannot be repeated."""
+    if sizes is None:
+        return "`max_seconds` stopped the run part of the way. An Explainer goes on from there if asked again."
+    repeat = " and ".join(f"{name}={size}" for name, size in sizes.items())
+    return f"`max_seconds` set the size of this run. To repeat it, pass {repeat}, with the same seed."
+
+
+def alike_note(trials: int) -> str:
+    """For rollouts that showed no spread. Three over their number is the 95% bound on what they could all miss."""
+    return (
+        f"The returns showed no spread in {trials:,} trials, so the error of the rollouts is unknown rather than zero. "
+        f"An outcome rarer than 1 in {max(trials // 3, 1):,} could still be hiding, and would move the answer by its "
+        "size times its chance."
+    )
 
 
 def question(result: Explanation) -> str:
@@ -87,7 +110,7 @@ def details(result: Explanation) -> Iterator[tuple[str, str]]:
         errors = ["Standard errors cover all that a new seed would change."]
         if settings.get("conditional"):
             errors = ["Standard errors cover all that a new seed would change, not the conditional's bias."]
-        if found.get("converged") is False:
+        if found.get("converged") is False and "alike_in" not in found:
             errors.append("The run stopped before it reached `tolerance`.")
         yield "Errors", " ".join([*errors, _MAIN_ERRORS.get(found.get("main_error", ""), "")]).strip()
     places = "masked agent's steps" if result.kind == "performance" else "explained states"
@@ -99,6 +122,10 @@ def details(result: Explanation) -> Iterator[tuple[str, str]]:
         yield "Off the data", "; ".join(off_data) + "."
     if settings.get("value_source"):
         yield "Values from", f"{settings['value_source'].rstrip('.')}."
+    if constant := found.get("constant_features"):
+        yield "Constant", f"{listing(constant, 8)}: given 0, not measured, for never changing in the states seen."
+    if trials := found.get("alike_in"):
+        yield "Rare outcomes", alike_note(trials)
     for note in result.notes:
         yield "Note", note
 
@@ -144,6 +171,10 @@ def _table(result: Explanation) -> Table:
     columns["mean |value|" if result.many else "value"] = [write(value, sign=sign) for value in ranking.values]
     if result.method != "exact":
         columns["std. error"] = ["" if np.isnan(error) else write.error(error) for error in ranking.stderr]
+        if "alike_in" in result.diagnostics and shows_no_error(
+            result.stderr, np.append(result.values, result.full_value)
+        ):
+            columns["std. error"] = ["unknown"] * len(ranking.stderr)
     if result.effects is not None and not result.many:
         for label, name in (("loss if hidden alone", "loss_alone"), ("gain if seen alone", "gain_alone")):
             values, errors = getattr(result.effects, name), getattr(result.effects, f"{name}_stderr")

@@ -13,7 +13,7 @@ from sverl_gym.randomness import SharedGenerator
 from sverl_gym.rollouts.masking import fill_in, masks_unobserved, with_masks
 
 JITTER = 1e-4
-"""The noise on every continuous action, as a share of half its range. It turns a chaotic return into an expectation."""
+"""The noise on a continuous action in a chaotic env, as a share of half its range."""
 
 _REDRAWS = (4, 32, 512)
 
@@ -52,9 +52,11 @@ def act_masked(
         probs[seeing] = policy.outputs(view.rows[seeing], view[seeing].legal)
         return sample_choices(restrict_to_legal(probs, view.legal), rng) + policy.actions.start, None
     rows, own = fill_in(model, view.rows, view.legal, observed, rng)
+    if view.legal is not None:
+        view = view.remembering(policy.settled(view.memory))
     actions, memory = policy.act(rows, rng, own, view.memory)
     if view.legal is not None:
-        _redraw_illegal(policy, model, view, observed, actions, np.random.Generator(rng.bit_generator))
+        _redraw_illegal(policy, model, view, observed, actions, memory, np.random.Generator(rng.bit_generator))
     return actions, memory
 
 
@@ -63,20 +65,29 @@ def expected(model: Any, view: View, observed: np.ndarray) -> np.ndarray:
 
 
 def _redraw_illegal(
-    policy: Policy, model: Conditional, view: View, observed: np.ndarray, actions: np.ndarray, rng: np.random.Generator
+    policy: Policy,
+    model: Conditional,
+    view: View,
+    observed: np.ndarray,
+    actions: np.ndarray,
+    memory: np.ndarray | None,
+    rng: np.random.Generator,
 ) -> None:
     """Rejection renormalises the mixture, not each draw. Where nothing legal turns up, the choice is uniform."""
     assert view.legal is not None
-    left = np.flatnonzero(~_is_legal(policy, actions, view.legal))
+    left = np.flatnonzero(~is_legal(policy, actions, view.legal))
     for tries in _REDRAWS:
         if not len(left):
             return
         again = np.repeat(left, tries)
         rows, own = fill_in(model, view.rows[again], view.legal[again], observed[again], rng)
-        drawn, _ = policy.act(rows, rng, own, view[again].memory)
-        accepted = _is_legal(policy, drawn, view.legal[again]).reshape(len(left), tries)
+        drawn, after = policy.act(rows, rng, own, view[again].memory)
+        accepted = is_legal(policy, drawn, view.legal[again]).reshape(len(left), tries)
         found = accepted.any(axis=1)
-        actions[left[found]] = drawn[(np.arange(len(left)) * tries + accepted.argmax(axis=1))[found]]
+        taken = (np.arange(len(left)) * tries + accepted.argmax(axis=1))[found]
+        actions[left[found]] = drawn[taken]
+        if memory is not None and after is not None:
+            memory[left[found]] = after[taken]
         left = left[~found]
     actions[left] = random_actions(policy, len(left), view.legal[left], rng)
 
@@ -87,7 +98,7 @@ def choice_places(policy: Policy, actions: np.ndarray) -> np.ndarray:
     return actions.reshape(len(actions), len(counts)).astype(np.intp) - policy.actions.start + counts.cumsum() - counts
 
 
-def _is_legal(policy: Policy, actions: np.ndarray, legal: np.ndarray) -> np.ndarray:
+def is_legal(policy: Policy, actions: np.ndarray, legal: np.ndarray) -> np.ndarray:
     return np.asarray(np.take_along_axis(legal, choice_places(policy, actions), axis=1).all(axis=1))
 
 
@@ -105,10 +116,22 @@ def random_actions(policy: Policy, count: int, legal: np.ndarray | None, rng: np
     return (np.stack(choices, axis=1) + lowest).reshape(shape).astype(space.dtype)
 
 
-def jittered(actions: np.ndarray, box: Box, rng: np.random.Generator) -> np.ndarray:
-    """The noise takes no action out of the box. One that the agent itself put outside is left there for the env."""
-    noisy = actions + JITTER * _half_range(box) * rng.standard_normal(actions.shape)
-    return np.minimum(np.maximum(noisy, np.minimum(box.low, actions)), np.maximum(box.high, actions)).astype(box.dtype)
+class Jitter:
+    """Noise on the continuous actions of `count` lanes. It turns a chaotic return into an expectation.
+
+    An action on a bound, at zero or equal to the one before may mean something exact, so it is never moved.
+    """
+
+    def __init__(self, box: Box, count: int) -> None:
+        self._box, self._size = box, JITTER * _half_range(box)
+        self._before = np.full((count, *box.shape), np.nan)
+
+    def __call__(self, actions: np.ndarray, lanes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        box = self._box
+        free = (actions > box.low) & (actions < box.high) & (actions != 0) & (actions != self._before[lanes])
+        self._before[lanes] = actions
+        noisy = np.minimum(np.maximum(actions + self._size * rng.standard_normal(actions.shape), box.low), box.high)
+        return np.where(free, noisy, actions).astype(actions.dtype)
 
 
 def _half_range(box: Box) -> np.ndarray:

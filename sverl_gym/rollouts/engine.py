@@ -1,44 +1,26 @@
 """The rollout engine: many envs in lockstep, with one call of the conditional and the policy per step."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
-import gymnasium as gym
 import numpy as np
 
 from sverl_gym.conditionals import Conditional
 from sverl_gym.equations import require_finite
-from sverl_gym.errors import InputError
-from sverl_gym.features import Features
-from sverl_gym.policy import Policy
+from sverl_gym.errors import InputError, RestoreError
 from sverl_gym.randomness import SharedGenerator, derive_seed, private_globals
-from sverl_gym.rollouts.acting import Expecting, View, act_masked, jittered
-from sverl_gym.simulator import Simulator, Start
-from sverl_gym.simulator.clocks import shortest
+from sverl_gym.rollouts.acting import Expecting, Jitter, View, act_masked
+from sverl_gym.rollouts.masking import with_masks
+from sverl_gym.rollouts.world import World
+from sverl_gym.run import current_run
+from sverl_gym.simulator import Fleet, Start
 
-type Scope = str | int
+type Scope = Literal["local", "global"] | int
 type Choose = Callable[[int, np.ndarray, View, SharedGenerator], tuple[np.ndarray, np.ndarray | None]]
 """From the step, the running lanes and their view, to actions and the next memory."""
 
-
-@dataclass(frozen=True)
-class World:
-    """The env and the agent, as every task needs them."""
-
-    simulator: Simulator
-    policy: Policy
-    features: Features
-
-    @property
-    def step_cost(self) -> float:
-        """Nominal microseconds for one step of one env, with the agent's decision."""
-        return self.simulator.step_cost + self.policy.cost
-
-    @property
-    def most_lanes(self) -> int:
-        """How many envs one task steps together: enough to hide the cost of a call, and few enough to hold."""
-        return int(np.clip(2**21 // self.features.layout.n_columns, 32, 512))
+_MOST_RESETS = 1000
 
 
 class Moment(NamedTuple):
@@ -49,33 +31,24 @@ class Moment(NamedTuple):
     view: View
     actions: np.ndarray
     rewards: np.ndarray
-    returned: np.ndarray | None
-    """Whether the step led back to the lane's first observation, where that is being watched for."""
+    rows: np.ndarray
+    """The observations after the step."""
     ended: np.ndarray
+    """Whoever reads the moment may mark more lanes here, to drop them."""
 
 
 def lockstep(
-    world: World,
-    envs: Sequence[gym.Env],
-    view: View,
-    choose: Choose,
-    rng: SharedGenerator,
-    most_steps: int,
-    stop_on_return: bool = False,
+    world: World, fleet: Fleet, choose: Choose, rng: SharedGenerator, most_steps: int, memory: np.ndarray | None = None
 ) -> Iterator[Moment]:
-    """Step the envs, which show `view`, until each has ended or taken `most_steps`."""
-    fleet, lanes, origins = world.simulator.fleet(envs), np.arange(len(envs)), view.rows
-    view = View(view.rows, fleet.legal(), view.memory)
+    """Step the fleet until each lane has ended or taken `most_steps`."""
+    lanes, view, run = np.arange(len(fleet.rows)), View(fleet.rows, fleet.legal(), memory), current_run()
     for step in range(most_steps):
+        run.check()
         actions, memory = choose(step, lanes, view, rng)
-        rows, rewards, terminated, truncated = fleet.step(actions.copy())
+        rows, rewards, ended = fleet.step(actions.copy())
         if not np.isfinite(rewards.sum()):
-            raise InputError(f"{world.simulator.name} returned a reward of NaN or infinity. Rewards must be finite.")
-        ended = terminated | truncated
-        returned = (rows == origins[lanes]).all(axis=1) & ~ended if stop_on_return else None
-        if returned is not None:
-            ended |= returned
-        yield Moment(step, lanes, view, actions, rewards, returned, ended)
+            raise InputError(f"{world.name} returned a reward of NaN or infinity. Rewards must be finite.")
+        yield Moment(step, lanes, view, actions, rewards, rows, ended)
         view = View(rows, None, memory)
         if ended.any():
             running = ~ended
@@ -108,67 +81,57 @@ class Plan:
 
 @dataclass
 class Played:
-    """What a batch of rollouts gave. `returns` is None if the allowance ran out, and NaN where one never ended."""
+    """What a batch of rollouts gave. `returns` is NaN where one never ended."""
 
-    returns: np.ndarray | None
+    returns: np.ndarray
     steps: np.ndarray
-    """Env steps by rollout, replays included."""
+    """Env steps by rollout, those spent on reaching its start included."""
     lengths: np.ndarray
     returned: np.ndarray
+    """Whether the rollout stopped on coming back to its first observation."""
+    complete: bool = True
+    """False if the allowance ran out first."""
     rewards: np.ndarray | None = None
     """`(m, T)`, undiscounted."""
     blind_rows: list[np.ndarray] = field(default_factory=list)
-    """An even sample of the states in which features were hidden, and the lanes that they came from."""
+    """An even sample of the states in which features were hidden, and the rollouts that they came from."""
     blind_lanes: list[np.ndarray] = field(default_factory=list)
 
     @classmethod
-    def nothing(cls, count: int) -> Played:
-        return cls(None, np.zeros(count), np.zeros(count, np.int64), np.zeros(count, bool))
+    def nothing(cls, count: int, complete: bool = False) -> Played:
+        return cls(np.zeros(count), np.zeros(count), np.zeros(count, np.int64), np.zeros(count, bool), complete)
+
+    @property
+    def nbytes(self) -> int:
+        arrays = [self.returns, self.steps, self.lengths, *self.blind_rows, self.rewards]
+        return sum(100 + array.nbytes for array in arrays if array is not None)
 
 
 def roll_out(world: World, model: Conditional | Expecting | None, starts: Sequence[Start], plan: Plan) -> Played:
     """Play the plan. `starts` has one entry for each stream."""
-    count, streams = len(plan.streams), plan.streams.tolist()
-    replays = np.array([starts[stream].steps for stream in streams], dtype=float)
-    played, left = Played.nothing(count), plan.allowance - replays.sum()
-    if left < count:
-        return played
-    seeds = np.random.default_rng(derive_seed(plan.seed, "envs")).integers(2**62, size=len(starts)).tolist()
-    rng = SharedGenerator(np.random.PCG64(plan.seed), plan.streams)
-    clocks = world.simulator.clocks
-    limit = shortest(plan.horizon, clocks.declared, _steps_that_count(plan.gamma))
-    returns, last_paid, history = np.zeros(count), np.zeros(count, np.int64), []
-    with private_globals(derive_seed(plan.seed, "globals")):
-        envs = [world.simulator.open(starts[stream], seeds[stream]) for stream in streams]
-        view = _view_of(world, starts)[plan.streams]
-        actor = _Actor(world, model, plan, view.rows, played)
-        for moment in lockstep(world, envs, view, actor, rng, limit or clocks.patience, plan.stop_on_return):
-            lanes, rewards = moment.lanes, moment.rewards
-            returns[lanes] += plan.gamma**moment.step * rewards
-            played.lengths[lanes] = moment.step + 1
-            if limit is None:
-                last_paid[lanes[rewards != 0]] = moment.step
-            if moment.returned is not None:
-                played.returned[lanes] = moment.returned
-            if plan.keep_rewards:
-                history.append((lanes, rewards))
-            left -= len(lanes)
-            if left < len(lanes) and left < len(lanes) - moment.ended.sum() and moment.step + 1 != limit:
-                return Played(None, replays + played.lengths, played.lengths, played.returned)
-    if limit is None:  # a loop that has stopped paying has a finite return
-        running = lanes[~moment.ended]
-        returns[running[last_paid[running] > clocks.patience // 2]] = np.nan
-    played.returns, played.steps = returns, replays + played.lengths
+    played, history = Played.nothing(len(plan.streams), complete=True), list[tuple[np.ndarray, ...]]()
+    waiting, most = np.arange(len(plan.streams)), world.simulator.most_lanes
+    # A rollout that has to play its way to its start is begun again if the episode ends before it gets there.
+    for attempt in range(_MOST_RESETS):
+        again = replace(plan, seed=derive_seed(plan.seed, "again", attempt)) if attempt else plan
+        seeds = np.random.default_rng(derive_seed(again.seed, "envs")).integers(2**62, size=len(starts))
+        for first in range(0, len(waiting), most):
+            _Batch(world, model, again, waiting[first : first + most], played, history).play(starts, seeds)
+            if not played.complete:
+                return played
+        if not len(waiting := np.flatnonzero(played.lengths == 0)):
+            break
+    else:
+        raise RestoreError(f"{_MOST_RESETS} episodes of {world.name} in a row ended before a step that others reached.")
     if plan.keep_rewards:
-        played.rewards = np.zeros((count, len(history)))
-        for step, (lanes, rewards) in enumerate(history):
-            played.rewards[lanes, step] = rewards
+        played.rewards = np.zeros((len(plan.streams), played.lengths.max()))
+        for places, ages, rewards in history:
+            played.rewards[places, ages] = rewards
     return played
 
 
 def finite_returns(world: World, played: Played, coalitions: np.ndarray | None = None) -> np.ndarray:
     """The returns, or an error that names a coalition (by default the full one) whose rollout never ended."""
-    assert played.returns is not None
     seen = np.ones((len(played.returns), len(world.features)), bool) if coalitions is None else coalitions
     return require_finite(played.returns, seen, world.features.names)
 
@@ -178,52 +141,111 @@ def _steps_that_count(gamma: float) -> int | None:
     return None if gamma >= 1 else 1 if gamma <= 0 else int(np.log(1e-6) / np.log(gamma)) + 1
 
 
-def _view_of(world: World, starts: Sequence[Start]) -> View:
-    rows, size = np.array([start.row for start in starts]), world.policy.memory_size
-    if not size:
-        return View(rows)
-    return View(rows, None, np.array([np.zeros(size, np.float32) if s.memory is None else s.memory for s in starts]))
-
-
-class _Actor:
-    """Chooses each lane's action, hiding features where the plan's scope says so."""
+class _Batch:
+    """The rollouts at `places` of a plan, in one fleet. A lane's age is its steps since its start, after any lead."""
 
     def __init__(
-        self, world: World, model: Conditional | Expecting | None, plan: Plan, origins: np.ndarray, played: Played
+        self,
+        world: World,
+        model: Conditional | Expecting | None,
+        plan: Plan,
+        places: np.ndarray,
+        played: Played,
+        history: list[tuple[np.ndarray, ...]],
     ) -> None:
-        self.policy, self.model, self.plan, self.origins, self.played = world.policy, model, plan, origins, played
-        self.observed = None if plan.coalitions is None else world.features.expand(plan.coalitions)
+        self.world, self.model, self.plan = world, model, plan
+        self.places, self.played, self.history = places, played, history
+        self.observed = None if plan.coalitions is None else world.features.expand(plan.coalitions[places])
+        self.jitter = Jitter(world.policy.actions.space, len(places)) if world.profile.jitter else None
 
-    def __call__(
+    def play(self, starts: Sequence[Start], seeds: np.ndarray) -> None:
+        world, plan, played, streams = self.world, self.plan, self.played, self.plan.streams[self.places]
+        starts = [starts[stream] for stream in streams.tolist()]
+        replays, self.leads = np.array([(start.steps, start.lead) for start in starts]).T
+        self.last_lead, left = int(self.leads.max()), plan.allowance - played.steps.sum() - replays.sum()
+        if left < len(starts):
+            played.complete = False
+            return
+        limit = min(filter(None, (world.longest(plan.horizon), _steps_that_count(plan.gamma))), default=None)
+        most, seed = limit or world.profile.patience, derive_seed(plan.seed, int(self.places[0]))
+        rng = SharedGenerator(np.random.PCG64(seed), streams - streams.min())
+        returns, (lengths, last_paid) = np.zeros(len(starts)), np.zeros((2, len(starts)), np.int64)
+        with private_globals(seed), world.simulator.open(starts, seeds[streams].tolist()) as self.fleet:
+            self.origins = self.fleet.rows.copy()
+            for moment in lockstep(world, self.fleet, self._choose, rng, most + self.last_lead, self._memory(starts)):
+                lanes, ages, rewards, ended = moment.lanes, self.ages, moment.rewards, moment.ended
+                returns[lanes] += plan.gamma ** abs(ages) * (ages >= 0) * rewards
+                lengths[lanes] = moment.step + 1
+                if limit is None:
+                    last_paid[lanes[rewards != 0]] = moment.step
+                if limit is None and moment.step >= most - 1:
+                    endless = lanes[~ended & (ages == most - 1)]
+                    # A loop that has stopped paying has a finite return.
+                    returns[endless[last_paid[endless] - self.leads[endless] > most // 2]] = np.nan
+                if plan.stop_on_return:
+                    back = (moment.rows == self.origins[lanes]).all(axis=1) & ~ended & (ages >= 0)
+                    played.returned[self.places[lanes]] = back
+                    ended |= back
+                if plan.keep_rewards:
+                    counted = np.broadcast_to(ages >= 0, lanes.shape)
+                    self.history.append((self.places[lanes][counted], (ages + 0 * lanes)[counted], rewards[counted]))
+                if moment.step >= most - 1:
+                    ended |= ages >= most - 1
+                left -= len(lanes)
+                if left < len(lanes) and left < len(lanes) - ended.sum():
+                    played.complete = False
+                    break
+        played.steps[self.places] += replays + lengths
+        played.returns[self.places], played.lengths[self.places] = returns, np.maximum(lengths - self.leads, 0)
+
+    def _memory(self, starts: Sequence[Start]) -> np.ndarray | None:
+        if not self.world.policy.memory_size:
+            return None
+        memory = self.world.policy.blank_memory(len(starts))
+        for lane, start in enumerate(starts):
+            memory[lane] = memory[lane] if start.memory is None else start.memory
+        return memory
+
+    def _choose(
         self, step: int, lanes: np.ndarray, view: View, rng: SharedGenerator
     ) -> tuple[np.ndarray, np.ndarray | None]:
-        observed = self._observed(step, lanes, view.rows)
+        """Each lane's action, with features hidden where the plan's scope says so."""
+        policy, plan = self.world.policy, self.plan
+        self.ages: Any = step - self.leads[lanes] if self.last_lead else step
+        starting = np.flatnonzero(self.leads[lanes] == step) if step <= self.last_lead else lanes[:0]
+        if len(starting):
+            self.origins[lanes[starting]] = view.rows[starting]
+            if self.world.profile.restarts:
+                self.fleet.restart_time_limits(starting)
+        observed = self._observed(lanes, view.rows)
         if observed is None or self.model is None:
-            actions, memory = self.policy.act(view.rows, rng, view.legal, view.memory)
+            actions, memory = policy.act(view.rows, rng, view.legal, view.memory)
         else:
-            actions, memory = act_masked(self.policy, self.model, view, observed, rng)
-            self._sample_blind_states(step, lanes, view.rows, observed)
-        if step == 0 and self.plan.first_actions is not None:
-            actions = self.plan.first_actions
-        if actions.dtype.kind == "f":
-            actions = jittered(actions, self.policy.actions.space, rng)
-        return actions, memory
+            actions, memory = act_masked(policy, self.model, view, observed, rng)
+            self._sample_blind_states(step, lanes, view, observed)
+        if plan.first_actions is not None and len(starting):
+            actions = actions.copy()
+            actions[starting] = plan.first_actions[self.places[lanes[starting]]]
+        return self.jitter(actions, lanes, rng) if self.jitter else actions, memory
 
-    def _observed(self, step: int, lanes: np.ndarray, rows: np.ndarray) -> np.ndarray | None:
-        scope = self.plan.scope
-        if self.observed is None or (isinstance(scope, int) and step >= scope):
+    def _observed(self, lanes: np.ndarray, rows: np.ndarray) -> np.ndarray | None:
+        if self.observed is None:
             return None
-        if scope != "local" or step == 0:
-            return self.observed[lanes]
-        back = (rows == self.origins[lanes]).all(axis=1)
-        return self.observed[lanes] | ~back[:, None] if back.any() else None
+        scope, blind = self.plan.scope, self.ages >= 0
+        if scope == "local":
+            blind = blind & (rows == self.origins[lanes]).all(axis=1)
+        elif isinstance(scope, int):
+            blind = blind & (self.ages < scope)
+        if isinstance(blind, bool):
+            return self.observed[lanes] if blind else None
+        return self.observed[lanes] | ~blind[:, None] if blind.any() else None
 
-    def _sample_blind_states(self, step: int, lanes: np.ndarray, rows: np.ndarray, observed: np.ndarray) -> None:
+    def _sample_blind_states(self, step: int, lanes: np.ndarray, view: View, observed: np.ndarray) -> None:
         """Keeps one lane in 13, and only at one step in five if all are blind."""
         if self.plan.scope == "global" and (step + self.plan.seed) % 5:
             return
-        chosen = np.flatnonzero(lanes % 13 == step % 13)
+        chosen = np.flatnonzero(self.places[lanes] % 13 == step % 13)
         chosen = chosen[~observed[chosen].all(axis=1)]
         if len(chosen):
-            self.played.blind_rows.append(rows[chosen])
-            self.played.blind_lanes.append(lanes[chosen])
+            self.played.blind_rows.append(with_masks(view.rows[chosen], view[chosen].legal))
+            self.played.blind_lanes.append(self.places[lanes[chosen]])

@@ -10,15 +10,20 @@ from sverl_gym.conditionals import Visits
 from sverl_gym.conditionals.empirical import distinct
 from sverl_gym.errors import EndlessError, InputError
 from sverl_gym.randomness import SharedGenerator, derive_seed, private_globals
-from sverl_gym.rollouts.acting import View, random_actions
-from sverl_gym.rollouts.engine import World, lockstep
+from sverl_gym.rollouts.acting import Jitter, View, random_actions
+from sverl_gym.rollouts.engine import lockstep
 from sverl_gym.rollouts.masking import with_masks
-from sverl_gym.workers import Parcel, ProgressBar, Workers
+from sverl_gym.rollouts.world import World
+from sverl_gym.run import current_run
+from sverl_gym.simulator import Start
+from sverl_gym.workers import Broadcast, Workers
 
 MOST_BYTES = 2**31
 """The most memory that visited states may take."""
 
-_COLLECTING_MICROSECONDS = 8e6
+_COLLECTING_WORK = 3e6
+_MOST_EPISODES = 100_000
+_PILOT_STATES = 2000
 _DEFAULT_BYTES = 2**28
 _LONGEST_RANDOM_EPISODE = 300
 
@@ -72,6 +77,10 @@ class Episodes:
     def returns(self) -> np.ndarray:
         return np.add.reduceat(self.rewards, self.firsts)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(getattr(self, field.name).nbytes for field in fields(self))
+
     def visits(self) -> Visits:
         return Visits(with_masks(self.rows, self.masks), self.episode_of)
 
@@ -79,56 +88,62 @@ class Episodes:
 class Occupancy:
     """An endless, seeded sequence of episodes, played as far as it is asked for.
 
-    Batches have a fixed size, so what an episode holds does not depend on what was asked for before.
+    Batches have fixed sizes, so what an episode holds does not depend on what was asked for before.
     """
 
-    def __init__(self, world: Parcel, workers: Workers, seed: int, progress: bool, at_random: bool = False) -> None:
-        self._parcel, self._workers, self._seed, self._progress = world, workers, seed, progress
+    def __init__(
+        self, world: Broadcast, workers: Workers, seed: int, step_seconds: float, at_random: bool = False
+    ) -> None:
+        self._shared, self._workers, self._seed, self._at_random = world, workers, seed, at_random
         self._world: World = world.value
-        self._at_random = at_random
         self._batches: list[Episodes] = []
+        self.step_seconds = step_seconds
+        """The time of a step, with the agent's decision. It decides where tasks run, and whether there is time."""
 
-    @cached_property
+    @property
     def pilot(self) -> Episodes:
         """A few episodes, which tell how long episodes are."""
-        self._extend([16 if self._world.step_cost < 500 else 4], "Trying the agent", 0.0)
+        if not self._batches:
+            self._extend(1)
         return self._batches[0]
+
+    @property
+    def collected(self) -> int:
+        return sum(len(batch.rows) for batch in self._batches)
 
     @property
     def mean_length(self) -> float:
         return float(self.pilot.lengths.mean())
 
     @property
-    def state_cost(self) -> float:
-        """Nominal microseconds for a step, with its share of starting an episode."""
-        return self._world.step_cost + self._world.simulator.reset_cost / self.mean_length
-
-    @property
     def most_states(self) -> int:
         """How many states to collect at most, unless the caller asks for more."""
-        affordable = np.clip(_COLLECTING_MICROSECONDS / self.state_cost, 1_000, 500_000)
-        return int(min(affordable, _DEFAULT_BYTES // self.pilot.rows[0].nbytes))
+        layout = self._world.features.layout
+        affordable = min(self._world.steps(_COLLECTING_WORK), _MOST_EPISODES * self._world.profile.episode_length)
+        return int(min(affordable, _DEFAULT_BYTES // (layout.n_columns * layout.dtype.itemsize)))
 
     def groups(self, count: int, states: int) -> list[Episodes]:
         """`count` independent sets of episodes, which hold `states` states each on average, or a few more."""
-        episodes = self.at_least(count * states, count)
+        least = count * (states - 1) + 1  # so that asking for as many as were found finds the same ones
+        episodes = self.at_least(least, count)
         totals = episodes.lengths.cumsum()[count - 1 :: count]
-        used = count * (min(int(totals.searchsorted(count * states)), len(totals) - 1) + 1)
+        used = count * (min(int(totals.searchsorted(least)), len(totals) - 1) + 1)
         places = np.arange(len(episodes.lengths))
         return [episodes.select((places % count == group) & (places < used)) for group in range(count)]
 
     def at_least(self, states: int, multiple: int = 1) -> Episodes:
         """The shortest run of batches in which a multiple of `multiple` episodes holds that many states."""
-        size = int(np.clip(self.most_states / 16 / self.mean_length, len(self.pilot.lengths), 4096))
         while True:
-            lengths = np.concatenate([batch.lengths for batch in self._batches])
+            lengths = np.concatenate([batch.lengths for batch in self._batches or [self.pilot]])
             enough = np.flatnonzero(lengths.cumsum()[multiple - 1 :: multiple] >= states)
             if len(enough):
                 ends = np.cumsum([len(batch.lengths) for batch in self._batches])
                 return Episodes.join(self._batches[: ends.searchsorted((enough[0] + 1) * multiple) + 1])
             # A few to spare, as a last batch on its own would leave the other workers idle.
-            count = max(1, int(np.ceil(1.06 * (states - lengths.sum()) / lengths.mean() / size)))
-            self._extend([size] * count, "Collecting states", 1e-6 * count * size * lengths.mean() * self.state_cost)
+            wanted, count = max(1.06 * (states - lengths.sum()) / lengths.mean(), 1), 0
+            while wanted > 0:
+                wanted, count = wanted - self._size(len(self._batches) + count), count + 1
+            self._extend(count)
 
     def distinct_states(self, most: int) -> np.ndarray:
         """The distinct states seen, with their masks, once doubling the effort finds no more or `most` is reached."""
@@ -140,46 +155,56 @@ class Occupancy:
                 return rows
             found, states = len(rows), min(max(2 * states, len(seen) + 1), most)
 
-    def _extend(self, sizes: list[int], label: str, seconds: float) -> None:
-        done = len(self._batches)
-        tasks = [(derive_seed(self._seed, done + index), size, self._at_random) for index, size in enumerate(sizes)]
-        with ProgressBar(self._progress, len(tasks), label) as bar:
-            self._batches += self._workers.map(
-                _play_batch, [self._parcel], tasks, seconds=seconds, on_result=lambda _: bar.update()
-            )
+    def _size(self, batch: int) -> int:
+        """The episodes in a batch. The first few are small, for the sake of slow agents."""
+        length = self._world.profile.episode_length
+        first, largest = np.clip(_PILOT_STATES / length, 4, 16), np.clip(self.most_states / 16 / length, 16, 4096)
+        return int(min(first * 1.5 ** min(max(batch - 1, 0), 20), largest))
+
+    def _extend(self, count: int) -> None:
+        batches = range(len(self._batches), len(self._batches) + count)
+        tasks = [(derive_seed(self._seed, batch), self._size(batch), self._at_random) for batch in batches]
+        length = self.mean_length if self._batches else self._world.profile.episode_length
+        states, run = length * sum(map(self._size, batches)), current_run()
+        run.stage("Exploring" if self._at_random else "Collecting states", self.step_seconds)
+        run.expect(states)
+        seconds = states * self.step_seconds
+        self._batches += self._workers.map(
+            _play_batch, [self._shared], tasks, seconds=seconds, units=lambda batch: len(batch.rows), keys=tasks
+        )
+        self.step_seconds = run.seconds_each
 
 
 def _play_batch(world: World, task: tuple[int, int, bool]) -> Episodes:
     seed, size, at_random = task
     seeds = np.random.default_rng(seed).integers(2**31, size=size)
-    waves = np.array_split(seeds, -(-size // (world.most_lanes // 2)))
-    spares: list = [None] * len(waves[0])
+    waves = np.array_split(seeds, -(-size // min(world.most_lanes, world.simulator.most_lanes)))
     with private_globals(derive_seed(seed, "globals")):
-        return Episodes.join([_play_wave(world, wave, spares, at_random) for wave in waves])
+        return Episodes.join([play_episodes(world, wave, at_random) for wave in waves])
 
 
-def _play_wave(world: World, seeds: np.ndarray, spares: list, at_random: bool) -> Episodes:
-    simulator, policy = world.simulator, world.policy
+def play_episodes(world: World, seeds: np.ndarray, at_random: bool = False, jitter: bool = False) -> Episodes:
+    """An episode for each seed, all at once, with nothing hidden."""
+    policy, noise = world.policy, np.random.default_rng(0)
+    shake = Jitter(policy.actions.space, len(seeds)) if jitter else None
 
     def choose(step: int, lanes: np.ndarray, view: View, rng: SharedGenerator) -> tuple[np.ndarray, np.ndarray | None]:
         if at_random:
             return random_actions(policy, len(view), view.legal, rng), None
-        return policy.act(view.rows, rng, view.legal, view.memory)
+        actions, memory = policy.act(view.rows, rng, view.legal, view.memory)
+        return shake(actions, lanes, noise) if shake else actions, memory
 
-    envs, first_rows = [], []
-    for lane, seed in enumerate(seeds.tolist()):
-        spares[lane], observation = simulator.begin(seed, spares[lane])
-        envs.append(spares[lane])
-        first_rows.append(simulator.layout.encode(observation))
     rng = SharedGenerator(np.random.PCG64([*seeds[:4].tolist(), 1]), np.arange(len(seeds)))
-    most_steps = _LONGEST_RANDOM_EPISODE if at_random else simulator.clocks.patience
-    moments = [
-        moment._replace(view=View(moment.view.rows, moment.view.legal))
-        for moment in lockstep(world, envs, View(np.array(first_rows)), choose, rng, most_steps)
-    ]
+    most_steps = _LONGEST_RANDOM_EPISODE if at_random else world.profile.patience
+    with world.simulator.open([Start()] * len(seeds), seeds.tolist()) as fleet:
+        fleet.forgiving = at_random
+        moments = [
+            moment._replace(view=View(moment.view.rows, moment.view.legal))
+            for moment in lockstep(world, fleet, choose, rng, most_steps)
+        ]
     if not (at_random or moments[-1].ended.all()):
         raise EndlessError(
-            f"An episode of {simulator.name} had not ended after {most_steps:,} steps, so there is no telling "
+            f"An episode of {world.name} had not ended after {most_steps:,} steps, so there is no telling "
             "which states the agent visits. Give the env a time limit: gymnasium.wrappers.TimeLimit(env, steps)."
         )
     lanes = np.concatenate([moment.lanes for moment in moments])
@@ -187,7 +212,7 @@ def _play_wave(world: World, seeds: np.ndarray, spares: list, at_random: bool) -
     columns = [(m.view.rows, _masks(m.view), m.actions, m.rewards) for m in moments]
     rows, legal, actions, rewards = (np.concatenate(part)[order] for part in zip(*columns, strict=True))
     if not np.isfinite(rows).all():
-        raise InputError(f"{simulator.name} returned an observation that holds NaN or infinity. They must be finite.")
+        raise InputError(f"{world.name} returned an observation that holds NaN or infinity. They must be finite.")
     return Episodes(rows, legal, actions, rewards, seeds, lengths)
 
 

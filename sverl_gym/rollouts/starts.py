@@ -1,15 +1,17 @@
 """Where rollouts begin: at one state, at resets, or at states that the agent visited."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 
+from sverl_gym.errors import RestoreError
 from sverl_gym.policy import Policy
 from sverl_gym.rollouts.acting import View
-from sverl_gym.rollouts.engine import World
 from sverl_gym.rollouts.occupancy import Episodes
+from sverl_gym.rollouts.world import World
 from sverl_gym.simulator import Replay, Start
 
 
@@ -52,11 +54,7 @@ class Resets:
     def draw(
         self, world: World, replicate: int, count: int, rng: np.random.Generator, allowance: float = np.inf
     ) -> tuple[list[Start], int]:
-        simulator, starts, spare = world.simulator, [], None
-        for seed in rng.integers(2**31, size=count).tolist():
-            spare, observation = simulator.begin(seed, spare)
-            starts.append(Start(simulator.layout.encode(observation), replay=Replay(seed, None, [])))
-        return starts, 0
+        return [Start()] * count, 0
 
     def replay_steps(self, world: World) -> tuple[float, float]:
         return 0, 0
@@ -72,6 +70,11 @@ class Visited:
     groups: Sequence[Episodes]
     candidates: Sequence[np.ndarray] | None = None
 
+    @property
+    def token(self) -> tuple:
+        """What tells these starts from others of the same agent, without the bulk of the episodes."""
+        return [(group.seeds, group.lengths) for group in self.groups], self.candidates
+
     def pick(self, replicate: int, count: int, rng: np.random.Generator) -> tuple[Episodes, np.ndarray]:
         group = replicate % len(self.groups)
         episodes = self.groups[group]
@@ -80,7 +83,10 @@ class Visited:
     def draw(
         self, world: World, replicate: int, count: int, rng: np.random.Generator, allowance: float = np.inf
     ) -> tuple[list[Start], int]:
-        return revisit(world, *self.pick(replicate, count, rng), allowance)
+        episodes, places = self.pick(replicate, count, rng)
+        if world.profile.restore == "played from a reset" and self.candidates is None:
+            return [Start(lead=step) for step in episodes.step_of[places].tolist()], 0
+        return revisit(world, episodes, places, allowance)
 
     def view(self, policy: Policy, replicate: int, count: int, rng: np.random.Generator) -> View:
         """What the agent saw and remembered at `count` of the decisions."""
@@ -88,29 +94,32 @@ class Visited:
         return View(episodes.rows, episodes.masks)[places].remembering(_memories_at(policy, episodes, places))
 
     def replay_steps(self, world: World) -> tuple[float, float]:
-        if world.simulator.placement:
+        if world.profile.restore == "set from the observation":
             return 0, 0
+        replayed = world.profile.restore == "played from a reset"
         steps = np.concatenate([group.step_of for group in self.groups])
-        return float(steps.mean()) / (2 if world.simulator.copyable else 1), float(steps.max())
+        return float(steps.mean()) / (2 if world.profile.restore == "copy" else 1), math.inf if replayed else float(
+            steps.max()
+        )
 
     def how(self, world: World) -> str:
-        return (
-            "set from the observation"
-            if world.simulator.placement
-            else "copy"
-            if world.simulator.copyable
-            else "replay"
-        )
+        return world.profile.restore
 
 
 def revisit(world: World, episodes: Episodes, places: np.ndarray, allowance: float = np.inf) -> tuple[list[Start], int]:
     """Starts at the given decisions, and the env steps spent. An env that can be copied replays each episode once."""
-    simulator, which = world.simulator, episodes.episode_of[places]
+    if (how := world.profile.restore) == "played from a reset":
+        raise RestoreError(
+            f"This question needs rollouts from particular states, and a state of {world.name} cannot be reached twice "
+            f"({world.profile.simulator}). Overall values, evaluate and policy values need no such thing. For one "
+            "state of an env that can be copied, pass sv.snapshot(env, observation)."
+        )
+    simulator, which = world.copies, episodes.episode_of[places]
     firsts = episodes.firsts[which]
     spent = 0
-    if simulator.placement:
+    if how == "set from the observation" and simulator.placement and simulator.placement.knows(episodes.rows[places]):
         starts = [Start(episodes.rows[place]) for place in places]
-    elif not simulator.copyable:
+    elif how == "replay":
         replays = (
             Replay(int(episodes.seeds[episode]), None, episodes.actions[first:place])
             for episode, first, place in zip(which, firsts, places, strict=True)
@@ -134,18 +143,19 @@ def revisit(world: World, episodes: Episodes, places: np.ndarray, allowance: flo
 
 
 def _memories_at(policy: Policy, episodes: Episodes, places: np.ndarray) -> np.ndarray | None:
-    return recall(policy, episodes.rows, episodes.firsts[episodes.episode_of[places]], places)
+    return recall(policy, View(episodes.rows, episodes.masks), episodes.firsts[episodes.episode_of[places]], places)
 
 
-def recall(policy: Policy, rows: np.ndarray, firsts: np.ndarray, places: np.ndarray) -> np.ndarray | None:
-    """A recurrent agent's memory on arriving at each of `rows[places]`, in episodes that began at `rows[firsts]`."""
+def recall(policy: Policy, seen: View, firsts: np.ndarray, places: np.ndarray) -> np.ndarray | None:
+    """The agent's memory on arriving at each of `seen[places]`, in episodes that began at `seen[firsts]`."""
     if not policy.memory_size:
         return None
     beginnings, lanes = np.unique(firsts, return_inverse=True)
-    steps, rng = places - firsts, np.random.default_rng(0)
-    found = np.zeros((len(places), policy.memory_size), np.float32)
-    memory = np.zeros((len(beginnings), policy.memory_size), np.float32)
+    steps, rng, lasts = places - firsts, np.random.default_rng(0), np.zeros(len(beginnings), int)
+    np.maximum.at(lasts, lanes, steps)
+    found, memory = policy.blank_memory(len(places)), policy.blank_memory(len(beginnings))
     for step in range(steps.max()):
-        memory = np.asarray(policy.act(rows[np.minimum(beginnings + step, len(rows) - 1)], rng, None, memory)[1])
-        found[steps == step + 1] = memory[lanes[steps == step + 1]]
+        view, arriving = seen[beginnings[lasts > step] + step], steps == step + 1
+        memory[lasts > step] = policy.act(view.rows, rng, view.legal, memory[lasts > step])[1]
+        found[arriving] = policy.settled(memory[lanes[arriving]])
     return found

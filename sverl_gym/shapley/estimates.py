@@ -10,6 +10,11 @@ def standard_error(deviations: np.ndarray) -> np.ndarray:
     return np.sqrt(np.einsum("g...,g...->...", deviations, deviations))
 
 
+def shows_no_error(errors: np.ndarray, values: np.ndarray) -> bool:
+    """Whether standard errors are no more than the rounding of `values`."""
+    return bool(np.max(errors, initial=0) <= 1e-9 * np.abs(values).max(initial=0))
+
+
 @dataclass(frozen=True)
 class Estimate:
     """Shapley values `(n, k)` with v(none) and v(all), each `(k,)`.

@@ -1,6 +1,5 @@
 """The entry points: choose an estimator for a game and a budget, and run it."""
 
-from collections.abc import Callable
 from numbers import Integral
 
 import numpy as np
@@ -30,7 +29,6 @@ def estimate(
     tolerance: float | None,
     scale: float | None,
     seed: int,
-    on_round: Callable[[float, float], None] | None = None,
 ) -> Estimate:
     """Shapley values of the mean of a game's replicates.
 
@@ -40,10 +38,9 @@ def estimate(
         tolerance: stop at this standard error, as a share of the largest value. None spends the whole budget.
         scale: the output's usual size, a twentieth of which stands in for the largest value if that is smaller.
             None takes it from the game's values.
-        on_round: called with the cost spent and the cost now planned.
     """
-    _check(game.n_players, estimator)
-    ledger, goal = Ledger(game, budget, hard_budget, seed, on_round), Goal(tolerance, scale, game.n_players)
+    check_players(game.n_players, estimator)
+    ledger, goal = Ledger(game, budget, hard_budget, seed), Goal(tolerance, scale, game.n_players)
     return _estimate(ledger, choose_for_game(ledger) if estimator == "auto" else estimator, goal)
 
 
@@ -64,7 +61,7 @@ def estimate_function(
     """
     if not callable(game):
         raise InputError(f"game must be a function from Booleans (m, n_players) to values; got {type(game).__name__}.")
-    _check(n_players, estimator)
+    check_players(n_players, estimator)
     n, budget_given = int(n_players), budget is not None
     if budget is None:
         tolerance = DEFAULT_TOLERANCE if tolerance is None else tolerance
@@ -77,7 +74,7 @@ def estimate_function(
     return _estimate(ledger, choose_for_function(ledger, budget_given) if estimator == "auto" else estimator, goal)
 
 
-def _check(n_players: int, estimator: str) -> None:
+def check_players(n_players: int, estimator: str) -> None:
     if isinstance(n_players, bool) or not isinstance(n_players, Integral) or n_players < 0:
         raise InputError(f"n_players must be a whole number from 0 up; got {n_players!r}.")
     if n_players > MOST_PLAYERS:

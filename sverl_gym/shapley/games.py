@@ -48,6 +48,9 @@ class ReplicatedGame(Protocol):
 
     A game whose only randomness is a choice among equally likely cases, such as background rows, may also have an
     attribute `n_streams`, their number. Streams 0 to `n_streams - 1` of any one seed must then cover them all.
+
+    One with a true attribute `rare_events` may hide an outcome that has not been seen yet. Values that show no error
+    at all are then no reason to stop.
     """
 
     @property
@@ -61,7 +64,8 @@ class ReplicatedGame(Protocol):
     @property
     def max_cost(self) -> float: ...
 
-    def play(self, requests: Sequence[Request]) -> list[Outcome]: ...
+    def play(self, requests: Sequence[Request], planned: float = 0) -> list[Outcome]:
+        """`planned` is what the estimator expects to spend from now on, these requests included."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,7 @@ class _Function:
     typical_cost: float = 1.0
     max_cost: float = 1.0
 
-    def play(self, requests: Sequence[Request]) -> list[Outcome]:
+    def play(self, requests: Sequence[Request], planned: float = 0) -> list[Outcome]:
         # Copies both ways, since a game may overwrite its input or reuse the array that it returns.
         tables = (read_values(self.game(request.coalitions.copy()), request.coalitions).copy() for request in requests)
         return [Outcome(table, np.ones(len(table))) for table in tables]

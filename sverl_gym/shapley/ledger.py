@@ -7,7 +7,7 @@ from numbers import Real
 
 import numpy as np
 
-from sverl_gym.errors import InputError
+from sverl_gym.errors import BudgetError, InputError
 from sverl_gym.randomness import derive_seed
 from sverl_gym.shapley.design import GROUPS, Batch, Summary, bounded_zeros, count_groups, student_factor
 from sverl_gym.shapley.games import Outcome, ReplicatedGame, Request, read_values
@@ -25,7 +25,7 @@ SLACK = 4
 
 
 class Ledger:
-    """A game with a budget. `on_round(spent, planned)` is told of progress."""
+    """A game with a budget."""
 
     def __init__(
         self,
@@ -33,10 +33,9 @@ class Ledger:
         budget: float,
         hard_budget: bool,
         seed: int,
-        on_round: Callable[[float, float], None] | None = None,
     ) -> None:
         check_positive("budget", budget)
-        self.game, self.budget, self.hard_budget, self.on_round = game, budget, hard_budget, on_round
+        self.game, self.budget, self.hard_budget = game, budget, hard_budget
         self.rng = np.random.default_rng(derive_seed(seed, "coalitions"))
         self._seeds = (derive_seed(seed, "request", number) for number in count())
         self.spent, self.planned, self.evaluations = 0.0, 0.0, 0
@@ -75,9 +74,9 @@ class Ledger:
         if rows > self.left / self.game.typical_cost * (1 if strict else SLACK) + 1e-9:
             raise self.too_small(purpose, self.spent + rows * self.cautious_cost)
 
-    def too_small(self, purpose: str, enough: float) -> InputError:
+    def too_small(self, purpose: str, enough: float) -> BudgetError:
         # The extra pays for the check for noise, which grows with the budget.
-        return InputError(
+        return BudgetError(
             f"A budget of {self.budget:,.0f} is too small, with {self.game.n_players} features, for {purpose}. "
             f"Use budget={ceil(1.04 * enough) + 8} or more."
         )
@@ -89,10 +88,8 @@ class Ledger:
         if isclose(per_row, self.game.max_cost):
             per_row = self.game.max_cost  # Rounding must not starve a request that the budget covers in full.
         requests = [self._request(replicate, batch, per_row) for replicate, batch in jobs]
-        outcomes = [self._record(*pair) for pair in zip(requests, self.game.play(requests), strict=True)]
-        if self.on_round:
-            self.on_round(self.spent, max(self.planned, self.spent))
-        return outcomes
+        outcomes = self.game.play(requests, max(self.planned - self.spent, 0))
+        return [self._record(*pair) for pair in zip(requests, outcomes, strict=True)]
 
     def _request(self, replicate: int, batch: Batch, per_row: float) -> Request:
         seed = self.new_seed() if batch.seed is None else batch.seed

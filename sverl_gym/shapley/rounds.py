@@ -5,15 +5,17 @@ from math import ceil, inf, isclose
 
 import numpy as np
 
+from sverl_gym.run import OutOfTime, current_run
 from sverl_gym.shapley.blocks import Block, Blocks, Listed
 from sverl_gym.shapley.design import Design, Summary
-from sverl_gym.shapley.estimates import standard_error
+from sverl_gym.shapley.estimates import shows_no_error, standard_error
 from sverl_gym.shapley.exact import MOST_ENUMERATED_PLAYERS
 from sverl_gym.shapley.ledger import CAUTION, Ledger, check_positive
 
 VALUES_FLOOR, ENDS_FLOOR = 0.05, 0.25
 LEAST_GROWTH, MOST_GROWTH = 1.5, 8.0
 MARGIN = 1.2
+FIXED_GROWTH = (4.0, 2.0, 1.5)
 TRUSTED_STREAMS = 500
 
 
@@ -67,20 +69,24 @@ class Goal:
 
 
 def sample(ledger: Ledger, design: Design, goal: Goal) -> Summary:
-    """Play a pilot, then rounds sized from the errors so far."""
-    run = _Run(ledger, design)
-    while (shortfall := run.shortfall(goal)) > 1:
-        growth = np.clip(MARGIN * shortfall, LEAST_GROWTH, MOST_GROWTH)
-        step = design.stride if design.stride > 1 else design.groups
-        wanted = ceil(run.units * (growth - 1) / step) * step
-        affordable = run.affordable()
-        if not affordable:
-            break
-        ledger.planned = min(ledger.spent + run.unit_cost * max(wanted, run.units * (shortfall - 1)), ledger.budget)
-        # A remnant of the budget would not be worth a round of its own.
-        if run.play(affordable if affordable < 1.5 * wanted and shortfall > growth else min(wanted, affordable)):
-            run.summary = design.review()
-    return run.summary
+    """Play a pilot, then growing rounds until the errors meet the goal."""
+    rounds = _Rounds(ledger, design, goal)
+    try:
+        while (shortfall := rounds.shortfall(goal)) > 1 and (affordable := rounds.affordable()):
+            growth = rounds.growth(shortfall)
+            step = design.stride if design.stride > 1 else design.groups
+            wanted = ceil(rounds.units * (growth - 1) / step) * step
+            planned = rounds.unit_cost * max(wanted, rounds.units * (shortfall - 1))
+            ledger.planned = min(ledger.spent + planned, ledger.budget)
+            # A remnant of the budget would not be worth a round of its own.
+            last = affordable < 1.5 * wanted and shortfall > growth
+            if rounds.play(affordable if last else min(wanted, affordable)):
+                rounds.summary = design.review()
+    except OutOfTime:
+        if not current_run().stopping:
+            raise
+        return design.review()
+    return rounds.summary
 
 
 def average(ledger: Ledger, block: Block, goal: Goal) -> Summary:
@@ -97,16 +103,18 @@ def can_enumerate(ledger: Ledger) -> bool:
     return not game.noisy and game.n_players <= MOST_ENUMERATED_PLAYERS and fits
 
 
-class _Run:
+class _Rounds:
     """One design's progress, from its pilot on."""
 
-    def __init__(self, ledger: Ledger, design: Design) -> None:
+    def __init__(self, ledger: Ledger, design: Design, goal: Goal) -> None:
         self.ledger, self.design = ledger, design
         self.units, self.cost = 0, 0.0
         self._request_units, self._cost_spread = 1.0, 0.0
         ledger.require(design.fewest * design.unit_rows, f"the {design.name} estimator")
         units = max(min(design.pilot, ledger.affordable_rows // design.unit_rows // 2), design.fewest)
-        ledger.planned = ledger.spent + units * design.unit_rows * ledger.game.typical_cost
+        self._pilot, cost = units, units * design.unit_rows * ledger.game.typical_cost
+        likely = min(ledger.spent + FIXED_GROWTH[0] * cost, ledger.budget)
+        ledger.planned = ledger.budget if goal.tolerance is None else likely
         if self.play(units) < units:
             worst = design.fewest * design.unit_rows * ledger.game.max_cost
             enough = min(max(worst, 2 * ledger.budget), CAUTION * ledger.budget)
@@ -117,7 +125,16 @@ class _Run:
     def unit_cost(self) -> float:
         return max(self.cost, 1.0) / self.units * self.design.relative_cost
 
+    def growth(self, shortfall: float) -> float:
+        """A noisy game's rounds do not depend on the goal, so that a stricter goal can reuse a looser one's work."""
+        if not self.ledger.game.noisy or self.design.stride > 1:
+            return float(np.clip(MARGIN * shortfall, LEAST_GROWTH, MOST_GROWTH))
+        return FIXED_GROWTH[(self.units > self._pilot) + (self.units > 1.2 * FIXED_GROWTH[0] * self._pilot)]
+
     def shortfall(self, goal: Goal) -> float:
+        errors = standard_error(self.summary.deviations)[: goal.n_values]
+        if getattr(self.ledger.game, "rare_events", False) and shows_no_error(errors, self.summary.point):
+            return inf
         # Each unit is a stream, and a design that cycles through all the streams can have missed none.
         streams = self.units if self.design.stride == 1 else inf
         return goal.shortfall(self.summary, self.ledger.spread, streams, self.ledger.game.n_replicates > 1)

@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from sverl_gym.features.tracing import layers
+from sverl_gym.simulator.stack import gymnasium_name
 from sverl_gym.simulator.vec_envs import FrozenNormalize
 
 
@@ -33,7 +34,7 @@ _TESTS: dict[str, Callable[[Any, Any], bool]] = {
 def is_terminal_observation(env: gym.Env, sensed: Any) -> bool:
     """Whether an observation, in the sensors' units, is known to come only at the end of an episode."""
     *wrappers, base = layers(env)
-    if type(base).__name__ not in _TESTS:
+    if gymnasium_name(base) not in _TESTS:
         return False
     for wrapper in wrappers:
         normalizes = isinstance(wrapper, FrozenNormalize | gym.wrappers.NormalizeObservation)
@@ -46,5 +47,7 @@ def is_terminal_observation(env: gym.Env, sensed: Any) -> bool:
 def has_terminated(env: gym.Env) -> bool:
     """Whether a restored env is known to stand at the end of an episode."""
     base: Any = env.unwrapped
+    if not any(kind.__module__.startswith("gymnasium.envs.") for kind in type(base).__mro__):
+        return False
     fallen = getattr(base, "_terminate_when_unhealthy", False) and not base.is_healthy
     return bool(fallen or getattr(base, "game_over", False) is True)

@@ -1,70 +1,48 @@
 """The random generators of a copied env: finding them, restarting them, and standing in for the global ones."""
 
-import copy
-import hashlib
+import gc
+import pickle
 import random
-from collections.abc import Iterator
+import types
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-from sverl_gym.features.tracing import layers
+from sverl_gym.copying import is_generator, restart
 from sverl_gym.simulator.stack import is_stock, package
 
-GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_ATOMS = (int, float, str, bytes, bool, type(None), np.ndarray, np.generic)
+_NOT_ITS_OWN = (type, types.ModuleType, types.CodeType, gym.envs.registration.EnvSpec, gym.Space)
+_LONGEST_SEARCHED = 1000
 
 
 def reseed(env: gym.Env, seed: int) -> None:
     """Restart the env's generators in place, so that whatever else holds one follows."""
     spaces = [] if is_stock(env) else [env.action_space.np_random, env.observation_space.np_random]
     for index, generator in enumerate(generators(env) + spaces):
-        fresh = seeded(generator, seed, index)
-        if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = fresh.bit_generator.state
-        elif isinstance(generator, np.random.RandomState):
-            generator.set_state(fresh.get_state())
-        else:
-            generator.setstate(fresh.getstate())
+        restart(generator, seed, index)
 
 
 def generators(env: gym.Env) -> list[Any]:
-    """The distinct generators that the layers hold, themselves or in a helper object."""
-    return list({id(found): found for layer in layers(env) for found in _generators_in(layer, depth=2)}.values())
-
-
-def _generators_in(holder: object, depth: int) -> Iterator[Any]:
-    for value in getattr(holder, "__dict__", {}).values():
-        if isinstance(value, GENERATORS):
-            yield value
-        elif depth > 1 and not isinstance(value, gym.Env | gym.Space | type) and package(value) != "builtins":
-            yield from _generators_in(value, depth - 1)
-
-
-def seeded(generator: Any, seed: int | None, index: int) -> Any:
-    """A generator of the same kind, started from the seed, or without one, carrying on from the same state."""
-    if isinstance(generator, np.random.Generator):
-        kind: Any = type(generator.bit_generator)
-        source = kind(_Hashed(seed or 0, index))
-        if seed is None:
-            source.state = generator.bit_generator.state
-        return np.random.Generator(source)
-    if seed is None:
-        return copy.deepcopy(generator)
-    if isinstance(generator, np.random.RandomState):
-        return np.random.RandomState(np.random.MT19937([seed, index + 1]))
-    return random.Random(seed * 1009 + index)
-
-
-class _Hashed(np.random.bit_generator.ISeedSequence):
-    """Seeds a generator from a hash. A SeedSequence would take as long as the rest of a copy."""
-
-    def __init__(self, seed: int, index: int) -> None:
-        self.key = f"{seed} {index}".encode()
-
-    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> np.ndarray:
-        return np.frombuffer(hashlib.shake_128(self.key).digest(n_words * np.dtype(dtype).itemsize), dtype).copy()
+    """The distinct generators that the layers hold, themselves or through any helper, container or closure."""
+    if is_stock(env) and not isinstance(env, OwnGenerators):
+        return [env.np_random]
+    found, seen, waiting = [], {id(np.random.mtrand._rand), id(random._inst)}, [env]
+    for value in waiting:
+        if isinstance(value, _ATOMS + _NOT_ITS_OWN) or id(value) in seen or package(value) in ("logging", "pandas"):
+            continue
+        seen.add(id(value))
+        if is_generator(value):
+            found.append(value)
+        elif isinstance(value, types.FunctionType):
+            waiting += [*(value.__closure__ or ()), *(value.__defaults__ or ())]
+        elif not (type(value) in (list, tuple, dict) and len(value) > _LONGEST_SEARCHED):
+            # Named attributes come in a fixed order, so that every copy gives each generator the same place.
+            named = getattr(value, "__dict__", None)
+            waiting += list(named.values()) if isinstance(named, dict) and named else gc.get_referents(value)
+    return found
 
 
 class OwnGenerators(gym.Wrapper):
@@ -75,6 +53,7 @@ class OwnGenerators(gym.Wrapper):
 
     def __init__(self, env: gym.Env, seed: int, python: bool) -> None:
         super().__init__(env)
+        self._seed = seed
         self.numpy = np.random.Generator(np.random.MT19937([seed, 0, 1]))
         self.python = random.Random(seed) if python else None
 
@@ -83,6 +62,17 @@ class OwnGenerators(gym.Wrapper):
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         return self._privately(self.env.step, action)
+
+    def drawn_from(self) -> np.ndarray:
+        """Whether the env has used Python's generator, and NumPy's."""
+        unused = OwnGenerators(self.env, self._seed, python=self.python is not None)
+        python = self.python and unused.python and self.python.getstate() != unused.python.getstate()
+        return np.array(
+            [
+                bool(python),
+                pickle.dumps(self.numpy.bit_generator.state) != pickle.dumps(unused.numpy.bit_generator.state),
+            ]
+        )
 
     def _privately(self, call: Any, *args: Any, **kwargs: Any) -> Any:
         shared = get_bit_generator()

@@ -13,9 +13,9 @@ from gymnasium.utils.env_checker import data_equivalence
 from sverl_gym.errors import InputError, RestoreError
 from sverl_gym.features.tracing import layers
 from sverl_gym.randomness import global_state, private_globals
-from sverl_gym.simulator.freezing import Frozen, freeze, freeze_for_reset
-from sverl_gym.simulator.replay import Replay
-from sverl_gym.simulator.stack import env_name, is_left_out, is_stock, legal_actions
+from sverl_gym.simulator.fleet import Replay
+from sverl_gym.simulator.freezing import FrozenEnv, freeze, freeze_for_reset
+from sverl_gym.simulator.stack import env_name, is_left_out, is_stock, legal_actions, read_reward, renew_world
 from sverl_gym.simulator.vec_envs import plain_env
 
 
@@ -23,7 +23,7 @@ from sverl_gym.simulator.vec_envs import plain_env
 class Tape:
     """One recorded episode. `observations[t]` is what the agent saw before `actions[t]`."""
 
-    before: Frozen | None
+    before: FrozenEnv | None
     """The env just before its reset, or None if it could not be copied."""
     seed: int | None
     options: dict[str, Any] | None
@@ -50,7 +50,7 @@ class Snapshot:
     """One state of a simulator, with the observation that it showed. `snapshot` and `Recorder` make them."""
 
     observation: Any
-    frozen: Frozen | None = field(default=None, repr=False)
+    frozen: FrozenEnv | None = field(default=None, repr=False)
     tape: Tape | None = field(default=None, repr=False)
     step: int = 0
 
@@ -73,10 +73,10 @@ class Recorder(gym.Wrapper):
         self._watch_globals = not is_stock(env)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        _renew_world(self.unwrapped)
+        renew_world(self.unwrapped)
         self.np_random  # noqa: B018 - creates the generator, so that an unseeded reset can be repeated
         try:
-            before: Frozen | None = freeze_for_reset(self.env)
+            before: FrozenEnv | None = freeze_for_reset(self.env)
         except RestoreError:
             before = None
         if before and self.tapes and self.tapes[-1].before:
@@ -94,7 +94,7 @@ class Recorder(gym.Wrapper):
         observation, reward, terminated, truncated, info = self.env.step(action)
         tape = self.tapes[-1]
         tape.actions.append(taken)
-        tape.rewards.append(float(reward))
+        tape.rewards.append(read_reward(self.env, reward))
         tape.terminated = bool(terminated)
         self._note(observation, globals_before)
         return observation, reward, terminated, truncated, info
@@ -159,10 +159,3 @@ def from_outside(env: gym.Env, tape: Tape) -> Tape:
             "or draw random numbers. Make the Recorder the outermost Gymnasium wrapper."
         )
     return again.tapes[0]
-
-
-def _renew_world(base: Any) -> None:
-    """BipedalWalker keeps its physics world across resets, and a used world steps differently from a new one."""
-    if any(kind.__name__ == "BipedalWalker" for kind in type(base).__mro__) and base.terrain:
-        base._destroy()
-        base.world = type(base.world)(gravity=tuple(base.world.gravity))

@@ -1,11 +1,15 @@
 """The layers of a wrapped env, and what is known about Gymnasium's and SB3's own."""
 
+import math
+import reprlib
 from collections.abc import Callable
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
 
+from sverl_gym.errors import InputError
 from sverl_gym.features.tracing import layers
 
 _WATCHERS = {
@@ -36,6 +40,48 @@ def is_left_out(layer: gym.Env) -> bool:
     return isinstance(layer, gym.RewardWrapper) and any(isinstance(x, wrappers.NormalizeReward) for x in layers(layer))
 
 
+def keeps_statistics(layer: gym.Env) -> bool:
+    """Whether the wrapper sums up episodes, which a wrapper outside it may read."""
+    return type(layer).__name__ in ("Monitor", "RecordEpisodeStatistics") and package(layer) in _WATCHERS
+
+
+def raw_rewards(env: gym.Env) -> gym.Env:
+    """Switch off, in an env that is ours to change, the wrappers that draw, record or rescale rewards."""
+    for layer in reversed(layers(env)):
+        if isinstance(layer, gym.Wrapper) and is_left_out(layer) and not keeps_statistics(layer):
+            vars(layer).update(step=layer.env.step, reset=layer.env.reset)
+        elif hasattr(layer, "results_writer"):
+            vars(layer).update(results_writer=None, allow_early_resets=True)
+    if env.unwrapped.render_mode == "human":
+        env.unwrapped.render_mode = None
+    return env
+
+
+def time_limits(env: gym.Env) -> list[Any]:
+    return [layer for layer in layers(env) if isinstance(layer, wrappers.TimeLimit)]
+
+
+def renew_world(base: Any) -> None:
+    """BipedalWalker keeps its physics world across resets, and a used world steps differently from a new one."""
+    if any(kind.__name__ == "BipedalWalker" for kind in type(base).__mro__) and getattr(base, "terrain", None):
+        base._destroy()
+        if not base.world.bodyCount:
+            settings, base.world = world_settings(base.world), type(base.world)()
+            for name, value in settings.items():
+                setattr(base.world, name, value)
+
+
+def world_settings(world: Any) -> dict[str, Any]:
+    """What users set on a Box2D world."""
+    others = ("warmStarting", "continuousPhysics", "subStepping", "autoClearForces")
+    return {"gravity": tuple(world.gravity)} | {name: getattr(world, name) for name in others}
+
+
+def gymnasium_name(base: gym.Env) -> str:
+    """The class name of one of Gymnasium's own envs, and nothing for any other."""
+    return type(base).__name__ if package(base) == "gymnasium" else ""
+
+
 def is_stock(env: gym.Env) -> bool:
     """Whether the stack runs only known code, which never edits its model or draws from spaces or global generators."""
     *outer, base = layers(env)
@@ -61,9 +107,25 @@ def legal_actions(env: gym.Env) -> np.ndarray | None:
 
 def kept_layers(env: gym.Env) -> tuple[str, ...]:
     """The names of the classes that a copy of the stack consists of."""
-    return tuple(type(layer).__name__ for layer in layers(env) if not is_left_out(layer))
+    return tuple(
+        type(layer).__name__ for layer in layers(env) if not is_left_out(layer) and type(layer) is not gym.Wrapper
+    )
 
 
 def env_name(env: gym.Env) -> str:
     base = env.unwrapped
     return base.spec.id if base.spec else type(base).__name__
+
+
+def read_reward(env: gym.Env, reward: Any) -> float:
+    """A reward as one finite number."""
+    try:
+        number = float(np.asarray(reward).item())
+    except TypeError, ValueError:
+        raise InputError(
+            f"{env_name(env)} returned the reward {reprlib.repr(reward)}, and a return needs one number a step. "
+            "Combine its parts with a wrapper, as in gymnasium.wrappers.TransformReward(env, lambda parts: weights @ parts)."
+        ) from None
+    if not math.isfinite(number):
+        raise InputError(f"{env_name(env)} returned a reward of NaN or infinity. Rewards must be finite.")
+    return number

@@ -8,7 +8,7 @@ from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 
 from sverl_gym.features.layout import Layout
 from sverl_gym.features.tracing import layers
-from sverl_gym.simulator.vec_envs import FrozenNormalize, StackFrames
+from sverl_gym.simulator.vec_envs import FrozenNormalize, StackFrames, states_seen
 
 
 def hold_statistics(env: gym.Env) -> None:
@@ -20,6 +20,13 @@ def hold_statistics(env: gym.Env) -> None:
 
 def is_normalized(env: gym.Env) -> bool:
     return any(isinstance(layer, FrozenNormalize | NormalizeObservation) for layer in layers(env))
+
+
+def fewest_states_seen(env: gym.Env) -> float:
+    """How many states the env's normalisers have taken their statistics from."""
+    counts = [layer.states_seen for layer in layers(env) if isinstance(layer, FrozenNormalize)]
+    counts += [states_seen(layer.obs_rms) for layer in layers(env) if isinstance(layer, NormalizeObservation)]
+    return min(counts, default=math.inf)
 
 
 def reward_scales(env: gym.Env) -> tuple[float, ...]:
@@ -41,6 +48,10 @@ class SensorUnits:
     def __init__(self, env: gym.Env, layout: Layout) -> None:
         self.offset, self.scale = np.zeros(layout.n_columns), np.ones(layout.n_columns)
         stack = layers(env)
+        self.clip = min(
+            (x.clip for x in stack if isinstance(x, FrozenNormalize) and x.moments is not None), default=math.inf
+        )
+        """A reading of this size was cut off, so the sensor's own is unknown."""
         for depth, layer in enumerate(stack):
             if isinstance(layer, FrozenNormalize | NormalizeObservation):
                 moments = _spread_outwards(_moments(layer), stack[:depth], layout)
@@ -77,4 +88,4 @@ def _spread_outwards(moments: list, outer: list[gym.Env], layout: Layout) -> np.
 def _repeat(moment: np.ndarray | dict, times: int, axis: int | dict) -> np.ndarray | dict:
     if isinstance(moment, dict) and isinstance(axis, dict):
         return {key: _repeat(part, times, axis[key]) for key, part in moment.items()}
-    return np.concatenate([moment] * times, axis=axis)  # type: ignore[arg-type]
+    return np.concatenate([moment] * times, axis=axis)

@@ -11,8 +11,10 @@ import gymnasium as gym
 import numpy as np
 
 from sverl_gym.errors import InputError, RestoreError
+from sverl_gym.features.tracing import layers
 from sverl_gym.pickling import dumps
 from sverl_gym.simulator.freezing import freeze_for_reset
+from sverl_gym.simulator.stack import raw_rewards
 
 _PASSIVE = ("VecMonitor", "VecCheckNan", "VecVideoRecorder")
 
@@ -49,6 +51,69 @@ def plain_env(env: Any) -> gym.Env:
     )
 
 
+def as_it_plays(env: Any) -> gym.Env:
+    """An env that is ours to change, with raw rewards and still statistics. A VecEnv keeps its own wrappers."""
+    if isinstance(env, gym.vector.VectorEnv):
+        env = plain_env(env)
+    plain = raw_rewards(env) if isinstance(env, gym.Env) else _FirstEnv(env)
+    for layer in layers(plain):
+        if isinstance(layer, gym.wrappers.NormalizeObservation):
+            layer.update_running_mean = False
+    return plain
+
+
+class _FirstEnv(gym.Wrapper):
+    """The first env of an SB3 VecEnv, seen through the VecEnv's wrappers. The other envs stand still."""
+
+    def __init__(self, stack: Any) -> None:
+        vec, outer, inner = sys.modules["stable_baselines3.common.vec_env"], None, stack
+        while isinstance(inner, vec.VecEnvWrapper):
+            if isinstance(inner, vec.VecNormalize):
+                inner.training = inner.norm_reward = False
+            if type(inner).__name__ in _PASSIVE:
+                vars(inner).update(
+                    reset=lambda venv=inner: venv.venv.reset(), step_wait=lambda venv=inner: venv.venv.step_wait()
+                )
+            outer, inner = inner, inner.venv
+        super().__init__(raw_rewards(plain_env(inner)))
+        self._held = _NoAutoreset(self.env)
+        single = vec.DummyVecEnv([lambda: self._held, *(lambda: _Idle(self.env) for _ in range(inner.num_envs - 1))])
+        single.num_envs, self._stack, self._count = 1, stack if outer else single, inner.num_envs
+        if outer:
+            outer.venv = single
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self._held.last = None
+        self._stack.seed(seed)
+        return self._first(self._stack.reset()), {}
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        observations, rewards, dones, _ = self._stack.step(np.array([action] * self._count))
+        return self._first(observations), rewards[0], bool(dones[0]), False, {}
+
+    def _first(self, batch: Any) -> Any:
+        return {key: part[0] for key, part in batch.items()} if isinstance(batch, dict) else batch[0]
+
+
+class _NoAutoreset(gym.Wrapper):
+    """Ignores the reset that a VecEnv makes at the end of an episode, so that there is one reset for each."""
+
+    last: Any = None
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self.last = self.last or self.env.reset(seed=seed, options=options)
+        return self.last
+
+
+class _Idle(gym.Env):
+    def __init__(self, like: gym.Env) -> None:
+        self.observation_space, self.action_space, self.render_mode = (
+            like.observation_space,
+            like.action_space,
+            like.render_mode,
+        )
+
+
 def _by_key(function: Callable[[Any, Any], Any], observation: Any, settings: Any) -> Any:
     """Apply `function` to the observation or, where settings is a dict, to the parts that it names."""
     if not isinstance(settings, dict):
@@ -61,6 +126,12 @@ def _respace(space: Any, settings: Any, function: Callable[[Any, Any], gym.Space
     return gym.spaces.Dict(list(changed.items())) if isinstance(changed, dict) else changed
 
 
+def states_seen(statistics: Any) -> float:
+    """How many states a running mean has seen. Statistics that were set by hand count as complete."""
+    by_hand = statistics.count < 1 and (np.any(statistics.mean != 0) or np.any(statistics.var != 1))
+    return np.inf if by_hand else float(statistics.count)
+
+
 class FrozenNormalize(gym.ObservationWrapper):
     """What VecNormalize does to observations, with its statistics held still. Rewards stay raw."""
 
@@ -70,15 +141,24 @@ class FrozenNormalize(gym.ObservationWrapper):
         self.reward_scale = float(np.sqrt(source.ret_rms.var + source.epsilon))
         """What rewards were divided by in training, if they were normalised at all."""
         self.normalizes_rewards: bool = source.norm_reward
-        self.moments = None
+        self.moments, self.states_seen = None, np.inf
         if source.norm_obs:
             self.moments = _by_key(
                 lambda rms, _: (rms.mean.copy(), np.sqrt(rms.var + source.epsilon)), source.obs_rms, source.obs_rms
             )
             self.observation_space = _respace(env.observation_space, self.moments, self._normalized_space)
+            space: Any = env.observation_space
+            self._dtypes = (
+                {key: space[key].dtype for key in self.moments} if isinstance(self.moments, dict) else space.dtype
+            )
+            statistics = source.obs_rms.values() if isinstance(source.obs_rms, dict) else [source.obs_rms]
+            self.states_seen = min(map(states_seen, statistics))
 
     def observation(self, observation: Any) -> Any:
-        return observation if self.moments is None else _by_key(self._normalize, observation, self.moments)
+        if self.moments is None:
+            return observation
+        # The VecEnv beneath keeps observations in buffers of the space's type.
+        return _by_key(self._normalize, _by_key(np.asarray, observation, self._dtypes), self.moments)
 
     def _normalized_space(self, space: gym.spaces.Box, moments: tuple[np.ndarray, np.ndarray]) -> gym.spaces.Box:
         """VecNormalize goes on stating the raw bounds, which its observations do not keep to."""

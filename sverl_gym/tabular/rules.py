@@ -13,6 +13,17 @@ from sverl_gym.features.tracing import layers
 from sverl_gym.simulator.stack import mask_method
 
 
+def lacks_model(env: gym.Env) -> str | None:
+    """Why the env declares no model, if it does not."""
+    forms = ("P", "initial_state_distrib"), ("transitions", "initial_states")
+    if any(all(hasattr(env.unwrapped, name) for name in form) for form in forms):
+        return None
+    return (
+        "The env has no transition model: neither `P` with `initial_state_distrib`, nor the methods `transitions` and "
+        "`initial_states`."
+    )
+
+
 class Rules:
     """What an env says about itself, unchecked. `env` must be a private copy.
 
@@ -23,11 +34,8 @@ class Rules:
     def __init__(self, env: gym.Env, layout: Layout) -> None:
         self._inner: Any = env.unwrapped
         self._has_table = not (hasattr(self._inner, "transitions") and hasattr(self._inner, "initial_states"))
-        if self._has_table and not (hasattr(self._inner, "P") and hasattr(self._inner, "initial_state_distrib")):
-            raise ModelError(
-                "The env has no transition model: neither `P` with `initial_state_distrib`, nor the methods "
-                "`transitions` and `initial_states`."
-            )
+        if reason := lacks_model(env):
+            raise ModelError(reason)
         if not isinstance(env.action_space, spaces.Discrete) or env.action_space != self._inner.action_space:
             raise ModelError(
                 f"A model needs Discrete actions that no wrapper changes; the agent's are {env.action_space}, and the "

@@ -19,7 +19,7 @@ from distributed import Client, LocalCluster
 import sverl_agents
 import sverl_gym as sv
 from sverl_gym import workers
-from sverl_gym.workers import Parcel, Workers
+from sverl_gym.workers import Broadcast, Workers
 from tests.toys import Signals, SignReader
 
 ROOT = Path(__file__).parents[2]
@@ -107,7 +107,7 @@ def test_a_dask_cluster_gives_the_same_numbers_and_outlives_a_killed_worker(alon
     options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     with LocalCluster(**options, silence_logs=50) as cluster, Client(cluster) as client, joblib.parallel_config("dask"):
         (tmp_path / "unpacked").mkdir()
-        pool, parcel = Workers(), Parcel(Tally(tmp_path / "unpacked"))
+        pool, parcel = Workers(), Broadcast(Tally(tmp_path / "unpacked"))
         for _ in range(3):
             assert pool.map(die_once, [parcel], range(12), seconds=9) == [task**2 for task in range(12)]
         unpackers = [path.name.split("-")[0] for path in (tmp_path / "unpacked").iterdir()]

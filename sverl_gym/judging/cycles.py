@@ -1,0 +1,151 @@
+"""Envs whose episodes depend on earlier ones, as when `reset` walks through a year of data."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from typing import NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from sverl_gym.features.tracing import layers
+from sverl_gym.judging.plain_loop import Episode
+from sverl_gym.judging.routes import alone, follow
+from sverl_gym.randomness import SharedGenerator
+from sverl_gym.rollouts.acting import View
+from sverl_gym.rollouts.engine import lockstep
+from sverl_gym.rollouts.world import World
+from sverl_gym.run import current_run
+from sverl_gym.simulator import Copies
+from sverl_gym.simulator.copies import Cycle
+from sverl_gym.simulator.fleet import EnvFleet
+from sverl_gym.simulator.freezing import fingerprints
+from sverl_gym.simulator.generators import reseed
+
+MOST_RESETS = 16_384
+_RESETS_TO_SEE_AN_EFFECT, _STEPS_TO_SEE_AN_EFFECT = 2048, 20_000
+_MOST_STEPS, _FEWEST_EPISODES = 60_000, 256
+_MOST_CHECKPOINTS, _MOST_BYTES = 1024, 2**26
+
+
+class Carried(NamedTuple):
+    """What an env carries from one episode to the next."""
+
+    anything: bool
+    matters: bool = False
+    by_resets: bool = False
+    """Whether it moves on with each reset, whatever is played in between."""
+
+
+def find_carried(copies: Copies, episodes: Sequence[Episode], repeatable: bool) -> Carried:
+    """Whether an episode comes out differently after others, with the same seed, actions and random numbers."""
+    last, other = episodes[0], episodes[1 % len(episodes)]
+
+    def after(*earlier: Episode) -> tuple[bytes, dict]:
+        env = copies.new(0)
+        for episode in earlier:
+            _play(copies, env, episode)
+        return _play(copies, env, last), fingerprints(env)
+
+    if not repeatable:  # no two episodes can be compared, so any whole number that keeps counting is taken to matter
+        counting = bool(_position(partial(_resets, copies)))
+        return Carried(counting, counting, True)
+    fresh, played = after(), after(other, last)
+    if fresh == played:
+        return Carried(False)
+    by_resets = played == after(*(replace(episode, actions=[]) for episode in (other, last)))
+    return Carried(True, fresh[0] != played[0] or _ever_matters(copies, episodes, by_resets), by_resets)
+
+
+def _play(copies: Copies, env: gym.Env, episode: Episode) -> bytes:
+    current_run().check()
+    reseed(env, episode.seed)
+    row = copies.layout.encode(env.reset(seed=episode.seed)[0])
+    return np.concatenate([row, *follow(alone(copies, env, row), episode.actions)], dtype=float).tobytes()
+
+
+def _ever_matters(copies: Copies, episodes: Sequence[Episode], by_resets: bool) -> bool:
+    """A count of episodes may be mere bookkeeping, or may pick a level much later. Only a long run tells."""
+    episodes = episodes[:8]
+    fresh = [_play(copies, copies.new(0), episode) for episode in episodes]
+    env, rng = copies.new(0), np.random.default_rng(0)
+    affordable = _STEPS_TO_SEE_AN_EFFECT / np.mean([len(episode) for episode in episodes])
+    for number in range(_RESETS_TO_SEE_AN_EFFECT if by_resets else int(min(affordable, _RESETS_TO_SEE_AN_EFFECT)) + 1):
+        if by_resets and rng.random() > affordable / _RESETS_TO_SEE_AN_EFFECT:
+            env.reset(seed=number)
+        elif _play(copies, env, episodes[number % len(episodes)]) != fresh[number % len(episodes)]:
+            return True
+    return False
+
+
+def find_cycle(world: World, by_resets: bool) -> tuple[Cycle, str]:
+    """Play a long run of episodes in one env, keeping copies of it, and weigh the episodes so that all count alike."""
+    copies, length = world.copies, world.profile.episode_length
+    most = MOST_RESETS if by_resets else int(np.clip(_MOST_STEPS / length, _FEWEST_EPISODES // 8, MOST_RESETS))
+    begin = partial(_resets, copies) if by_resets else partial(_episodes, world)
+    position = _position(begin)
+    seen: dict[tuple, int] = {}
+    period = 0
+    for number, env in zip(range(most), begin(0), strict=False):
+        place = tuple(vars(layers(env)[depth]).get(name) for depth, name in position)
+        if position and number and (period := number - seen.setdefault(place, number)):
+            break
+    if period:
+        total = period * -(-min(_FEWEST_EPISODES, most) // period)
+        weights, words = np.ones(total), f"Episodes go round a cycle of {period:,}, and are drawn from all of it."
+    else:
+        # A taper gives each phase of any shorter cycle its share, although the cycle's length is unknown.
+        weights = np.hanning(most + 2)[1:-1]
+        words = f"Episodes depend on earlier ones, with no cycle to be seen. They are drawn from the first {most:,}."
+    assert copies.blueprint
+    room = int(np.clip(_MOST_BYTES // len(copies.blueprint.data), 16, _MOST_CHECKPOINTS))
+    stride = -(-len(weights) // room)
+    run = zip(range(len(weights)), begin(0), strict=False)
+    checkpoints = tuple(copies.capture(env, np.empty(0)).frozen for number, env in run if number % stride == 0)
+    if not by_resets:  # there is no getting from one checkpoint to the next by resets
+        weights, stride = weights[::stride], 1
+    return Cycle(tuple(filter(None, checkpoints)), stride, weights.cumsum() / weights.sum()), words
+
+
+def _resets(copies: Copies, seed: int) -> Iterator[gym.Env]:
+    """One env, before each reset of an endless run."""
+    env = copies.new(seed)
+    for number in count(seed):
+        yield env
+        current_run().check()
+        env.reset(seed=number)
+
+
+def _episodes(world: World, seed: int) -> Iterator[gym.Env]:
+    """One env, before each of the agent's episodes in an endless run."""
+    copies, rng = world.copies, SharedGenerator(np.random.PCG64(seed), np.zeros(1, int))
+    env = copies.new(seed)
+
+    def choose(step: int, lanes: np.ndarray, view: View, rng: SharedGenerator) -> tuple[np.ndarray, np.ndarray | None]:
+        return world.policy.act(view.rows, rng, view.legal, view.memory)
+
+    for number in count(seed):
+        yield env
+        fleet = EnvFleet([env], copies.layout.encode(env.reset(seed=number)[0])[None], copies.layout, copies.masks)
+        deque(lockstep(world, fleet, choose, rng, world.profile.patience), maxlen=0)
+
+
+def _position(begin: Callable[[int], Iterator[gym.Env]]) -> list[tuple[int, str]]:
+    """The whole numbers in the env that do not depend on the seeds. When they come round again, so has the env."""
+
+    def numbers(seed: int) -> list[dict[tuple[int, str], int]]:
+        return [
+            {
+                (depth, name): value
+                for depth, layer in enumerate(layers(env))
+                for name, value in vars(layer).items()
+                if isinstance(value, int | np.integer) and name not in ("_np_random_seed", "_seed")
+            }
+            for _, env in zip(range(12), begin(seed), strict=False)
+        ][1:]
+
+    one, other = numbers(0), numbers(10**6)
+    shared = [key for key in one[-1] if all(a.get(key) == b.get(key) for a, b in zip(one, other, strict=True))]
+    return shared if any(len({state.get(key) for state in one}) > 1 for key in shared) else []

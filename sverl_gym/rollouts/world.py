@@ -1,0 +1,78 @@
+"""The agent in its env, with what is known about the two, and the sizes of work that follow from that."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from sverl_gym.features import Features
+from sverl_gym.policy import Policy
+from sverl_gym.simulator import Copies, Simulator
+
+type Restore = Literal["set from the observation", "copy", "replay", "played from a reset"]
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What the library found out about an agent and its env, by holding its shortcuts against the plain loop."""
+
+    judge: str
+    """What the plain loop was played on, and how the two were compared."""
+    simulator: str
+    """How envs are made, in words."""
+    episode_length: float
+    patience: int
+    """How many steps to wait for an episode to end."""
+    restore: Restore = "played from a reset"
+    """How a state from the middle of one of the agent's episodes is reached again."""
+    copyable: bool = False
+    """A copy made in mid-episode behaves like the original."""
+    needs_statistics: bool = False
+    """A wrapper reads Monitor or the like, which the caller's snapshots leave out."""
+    repeatable: bool = False
+    """A seed and the actions decide an episode."""
+    rebuilds_observations: bool = False
+    """The observation can be worked out from the env's present state."""
+    random_env: bool = True
+    time_limit: int | None = None
+    """The most decisions in an episode, where a TimeLimit counts each one."""
+    restarts: bool = True
+    """Whether a TimeLimit restarts at the explained state."""
+    clock: str | None = None
+    """What keeps counting from the episode's start, if anything does."""
+    cycle: str | None = None
+    """How episodes depend on earlier ones, if they do."""
+    random_agent: bool = False
+    jitter: bool = False
+
+
+@dataclass(frozen=True)
+class World:
+    """All that a task needs in order to play."""
+
+    name: str
+    simulator: Simulator
+    policy: Policy
+    features: Features
+    profile: Profile
+
+    @property
+    def copies(self) -> Copies:
+        """The simulator, for work that needs single envs."""
+        simulator: Any = self.simulator
+        return simulator if isinstance(simulator, Copies) else simulator.refuse_single_envs()
+
+    @property
+    def most_lanes(self) -> int:
+        """How many rollouts make one task: enough to hide the cost of a call, and few enough to hold."""
+        usual = int(np.clip(2**21 // self.features.layout.n_columns, 32, 512))
+        return max(usual, self.simulator.most_lanes if usual == 512 else 0)
+
+    def longest(self, horizon: int | None) -> int | None:
+        """The most steps that count in a return, where that is known."""
+        return min(filter(None, (horizon, self.profile.time_limit)), default=None)
+
+    def steps(self, work: float) -> int:
+        """An amount of work as env steps. Wider observations come from costlier envs, so they get fewer."""
+        columns = self.features.layout.columns
+        return int(work / (6 + (300 if columns.pixel.any() else min(len(columns.pixel), 100))))
