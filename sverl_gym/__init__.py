@@ -8,6 +8,7 @@ lazy import sverl_gym.plots as plots
 lazy from sverl_gym.explainer.checking import check
 lazy from sverl_gym.explainer.explainer import Explainer, explain
 lazy from sverl_gym.explainer.wrapper import MaskFeatures
+lazy from sverl_gym.loading import load
 lazy from sverl_gym.reporting import report
 lazy from sverl_gym.results import CheckReport, EpisodeExplanation, Evaluation, Explanation, Selection, shapley_values
 lazy from sverl_gym.simulator import Recorder, Snapshot, snapshot
@@ -32,6 +33,7 @@ __all__ = [
     "TooLargeError",
     "check",
     "explain",
+    "load",
     "plots",
     "report",
     "shapley_values",

@@ -24,7 +24,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, purpose: str, epilog: str | None = None) -> argparse.ArgumentParser:
-        usage = f"sverl {name} MODEL.zip --env ID [options]" if epilog else None
+        usage = f"sverl {name} (FOLDER | MODEL.zip --env ID) [options]" if epilog else None
         sub = commands.add_parser(
             name, help=purpose, description=purpose, usage=usage, epilog=epilog, suggest_on_error=True
         )
@@ -47,10 +47,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def _add_agent(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the agent and its env").add_argument
-    add("model", metavar="MODEL.zip", help="a file that model.save wrote")
-    add("--env", required=True, metavar="ID", help="a Gymnasium id, such as CartPole-v1")
+    add("model", metavar="PATH", help="an RL Zoo folder, or a zip file that model.save wrote")
+    add("--env", metavar="ID", help="a Gymnasium id, such as CartPole-v1; an RL Zoo folder names its own")
     add("--env-arg", action="append", default=[], type=_pair, metavar="KEY=VALUE", help="for gym.make; may repeat")
-    add("--vecnormalize", metavar="FILE", help="the VecNormalize statistics that the agent was trained with")
+    add("--vecnormalize", metavar="FILE", help="the VecNormalize statistics of training, if the folder lacks them")
     add(
         "--import",
         action="append",

@@ -11,7 +11,6 @@ lazy from matplotlib.figure import Figure
 
 import sverl_gym as sv
 from sverl_gym.cli import outputs
-from sverl_gym.cli.loading import load_agent
 from sverl_gym.cli.state_option import normalized, parse_state
 from sverl_gym.errors import InputError, RestoreError
 lazy from sverl_agents import cartpole_ppo
@@ -29,7 +28,7 @@ def explain(arguments: Namespace) -> None:
     _refuse_unused(arguments, question)
     state = None if arguments.state is None else parse_state(arguments.state)
     agent, env = _agent_and_env(arguments)
-    if state is not None and arguments.vecnormalize:
+    if state is not None:
         state = normalized(state, env)
     explainer = sv.Explainer(agent, env, **_given(arguments, _EXPLAINER_OPTIONS))
     if arguments.step is not None:
@@ -92,7 +91,7 @@ def _agent_and_env(arguments: Namespace) -> tuple[Any, Any]:
     for name in arguments.modules:
         _import(name)
     options = _given(arguments, "algo vecnormalize")
-    return load_agent(arguments.model, arguments.env, env_kwargs=dict(arguments.env_arg), **options)
+    return sv.load(arguments.model, arguments.env, env_kwargs=dict(arguments.env_arg), **options)
 
 
 def _import(name: str) -> None:

@@ -23,6 +23,7 @@ STATE = [-0.5, 0.0, 1e-3, -2.0]
         [str(np.array(STATE))],
         [repr(np.array(STATE, np.float32))],
         [repr(list(np.array(STATE)))],
+        [repr(tuple(np.array(STATE)))],
         ["tensor([-0.5000,  0.0000,\n  0.0010, -2.0000])"],
     ],
 )
@@ -49,6 +50,9 @@ def test_nested_states_and_files(tmp_path):
     [
         ("0,1 0,2", "decimal mark"),
         ("0,1;0,2", "decimal mark"),
+        ("0,(1.5),2", "accountants.*-1.5 or 1.5"),
+        ("(1.5)", "accountants"),
+        ("0\t( .5 )", "accountants"),
         ("left", "not an observation"),
         ("", "not an observation"),
         ("0,nan", "finite"),

@@ -4,12 +4,13 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from stable_baselines3 import PPO
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from sverl_agents import cartpole_ppo
 from sverl_agents.cartpole import MODEL_FILE
 from sverl_gym.cli import commands, main
 from sverl_gym.results import Result
+from tests.loading.zoo import normalizer, zoo_folder
 
 CARTPOLE = [str(MODEL_FILE), "--env", "CartPole-v1"]
 QUICK = ["--conditional", "marginal", "--n-states", "400", "--budget", "20000", "--n-jobs", "1", "--seed", "3"]
@@ -68,6 +69,17 @@ def test_a_state_is_given_in_the_sensors_units(capsys):
         assert main([*command, "--state", state]) == 1 and message in capsys.readouterr().err
 
 
+def test_a_zoo_folder_needs_no_option_and_takes_a_stack_in_the_sensors_units(tmp_path, capsys):
+    env = VecFrameStack(normalizer(gym.make("Pendulum-v1"), mean=[0.1, -0.2, 1.0], var=[0.5, 0.3, 9.0]), 2)
+    folder = str(zoo_folder(tmp_path, env, "Pendulum-v0", normalize=True, frame_stack=2))
+    assert saved_by("check", folder).feature_names == ("cos_angle", "sin_angle", "angular_velocity")
+    assert "warning: Pendulum-v0 is retired" in capsys.readouterr().err
+    stack = [1, 0, -2, 0.6, 0.8, 4]
+    each = {f"column_{index}": [index] for index in range(6)}
+    result = saved_by("explain", folder, *QUICK, "--kind", "policy", "--features", str(each), "--state", str(stack))
+    np.testing.assert_allclose(result.feature_values, stack, atol=1e-6)
+
+
 @pytest.mark.parametrize(("name", "option"), [("own_a", "own_a"), ("own_b", "code/own_b.py")])
 def test_an_env_of_ones_own(name, option, tmp_path):
     (tmp_path / "code").mkdir()
@@ -104,7 +116,7 @@ def test_ctrl_c_and_foreign_errors_have_no_traceback(error, status, message, mon
     def fail(*_, **__):
         raise error
 
-    monkeypatch.setattr(commands, "load_agent", fail)
+    monkeypatch.setattr(commands, "_agent_and_env", fail)
     assert main(["check", *CARTPOLE]) == status and message in capsys.readouterr().err
 
 
