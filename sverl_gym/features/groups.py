@@ -1,6 +1,7 @@
 """Features, the players of every game: each owns one or more columns of a row."""
 
 import difflib
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 
 from sverl_gym.errors import InputError
 from sverl_gym.features.labels import Labels, default_labels, image_axes
-from sverl_gym.features.layout import Layout
+from sverl_gym.features.layout import Layout, Leaf
 
 _NAMES_LISTED = 12
 
@@ -27,7 +28,7 @@ class Features:
     column_names: tuple[str, ...]
     """A name for each column, whatever the grouping: its default feature's, numbered where that has several."""
     drawn: np.ndarray | None = None
-    """The columns that make a picture of a row: `(H, W)`, or `(H, W, 3)` in colour."""
+    """The columns that make a picture of a row: `(H, W)`, or `(H, W, 3)` in colour, or a board's `(H, W, C)`."""
 
     def __len__(self) -> int:
         return len(self.names)
@@ -47,11 +48,17 @@ class Features:
 
     @property
     def cells(self) -> np.ndarray | None:
-        """The feature `(H, W)` of each cell of a board or table, or of each pixel of an image."""
-        return None if self.drawn is None else self.owner[np.atleast_3d(self.drawn)[:, :, 0]]
+        """The feature `(H, W)` of each cell of a board or table, or of each pixel of an image.
+
+        For a board with channels it is `(H, W, C)`.
+        """
+        if self.drawn is None:
+            return None
+        is_image = self.layout.columns.pixel[self.drawn].all()
+        return self.owner[np.atleast_3d(self.drawn)[:, :, 0] if is_image else self.drawn]
 
     def picture(self, row: np.ndarray) -> np.ndarray | None:
-        """What to draw under `cells`: `(H, W)`, or `(H, W, 3)` in colour, which is uint8 for an image of bytes."""
+        """The readings at `cells`. An image in colour is `(H, W, 3)`, and one of bytes stays uint8."""
         if self.drawn is None:
             return None
         is_bytes = (self.layout.columns.pixel & self.layout.columns.discrete)[self.drawn].all()
@@ -68,17 +75,26 @@ def find_features(env: gym.Env, layout: Layout, features: Any = None) -> Feature
 
     That is None for the defaults, a list that renames them, "keys" or "rows" for one feature per Dict key or table
     row, or `{group name: members}`. Members are column indices, slices, names of default features, or Dict keys.
-    Columns that no group claims stay in their default features, which follow the groups.
+    Columns that no group claims stay in their default features, which follow the groups. A Dict key with a
+    list of new names is no group: it renames the features under that key.
     """
     labels = default_labels(env, layout)
     if isinstance(features, str):
         features = _preset(features, labels, layout)
     if features is not None and not isinstance(features, Mapping):
         labels = Labels(labels.owner, _renamed(features, labels.names), labels.board)
-    names, owner = _grouped(features, labels, layout) if isinstance(features, Mapping) else (labels.names, labels.owner)
+    names, owner = labels.names, labels.owner
+    if isinstance(features, Mapping):
+        labels, groups = _renamed_under_keys(features, labels, layout)
+        _refuse_repeats(labels.names)
+        names, owner = _grouped(groups, labels, layout)
+    _refuse_repeats(names)
+    return Features(tuple(names), owner, layout, _column_names(labels), _drawn(labels, layout))
+
+
+def _refuse_repeats(names: Sequence[str]) -> None:
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise InputError(f"Two features would be called {repeated[0]!r}. Give each feature a name of its own.")
-    return Features(tuple(names), owner, layout, _column_names(labels), _drawn(labels, layout))
 
 
 def _preset(choice: str, labels: Labels, layout: Layout) -> dict[str, Any]:
@@ -90,10 +106,10 @@ def _preset(choice: str, labels: Labels, layout: Layout) -> dict[str, Any]:
         raise InputError(f'features must be a list of names, a dict of groups, "keys" or "rows"; got {choice!r}.')
     if labels.board is None:
         raise InputError(f'features="rows" needs a table or a board, and this env shows {layout.space}.')
-    rows = [[labels.names[feature] for feature in row] for row in labels.board]
+    rows = [[labels.names[feature] for feature in row.flat] for row in labels.board]
     stems = [{name.rpartition("_")[0] for name in row} for row in rows]
     named = all(len(stem) == 1 for stem in stems) and len(set.union(*stems) - {""}) == len(rows)
-    named = named and not rows[0][0].startswith(("obs_", "cell_"))
+    named = named and not rows[0][0].startswith(("obs_", "cell_", "row_"))
     return {stems[index].pop() if named else f"row_{index}": row for index, row in enumerate(rows)}
 
 
@@ -107,6 +123,38 @@ def _renamed(names: Any, defaults: list[str]) -> list[str]:
             f"({_listed(defaults)}). Give one name for each, or a dict of groups such as {{'cart': [0, 1]}}."
         )
     return [str(name) for name in names]
+
+
+def _renamed_under_keys(entries: Mapping[Any, Any], labels: Labels, layout: Layout) -> tuple[Labels, dict[Any, Any]]:
+    """The labels with the names that some entries give to a Dict key's features, and the other entries: the groups."""
+    names, groups = list(labels.names), {}
+    for key, members in entries.items():
+        given, under = _items(members), _features_under(key, labels, layout)
+        defaults = [labels.names[feature] for feature in under]
+        are_names = all(isinstance(name, str) and name not in defaults for name in given)
+        if not (under and are_names) or all(name in labels.names or _leaves_under(name, layout) for name in given):
+            groups[key] = given
+        elif len(given) != len(under):
+            raise InputError(
+                f"features gives {len(given)} names for {key!r}, which has {len(under)} features "
+                f"({_listed(defaults)}). Give one name for each or, to make a group, list features that exist."
+            )
+        else:
+            for feature, name in zip(under, given, strict=True):
+                names[feature] = str(name)
+    return Labels(labels.owner, names, labels.board), groups
+
+
+def _leaves_under(key: Any, layout: Layout) -> list[Leaf]:
+    return [leaf for leaf in layout.leaves if leaf.path and f"{leaf.key}.".startswith(f"{key}.")]
+
+
+def _features_under(key: Any, labels: Labels, layout: Layout) -> list[int]:
+    """The default features of a Dict key. Once a wrapper has flattened the Dict, only their names tell."""
+    if leaves := _leaves_under(key, layout):
+        return list(dict.fromkeys(feature for leaf in leaves for feature in labels.owner[leaf.columns].tolist()))
+    numbered = re.compile(rf"{re.escape(str(key))}(_\d+)+")
+    return [feature for feature, name in enumerate(labels.names) if numbered.fullmatch(name)]
 
 
 def _grouped(groups: Mapping[Any, Any], labels: Labels, layout: Layout) -> tuple[list[str], np.ndarray]:
@@ -141,7 +189,7 @@ def _columns(member: Any, labels: Labels, layout: Layout) -> Sequence[int]:
         return [_index(member, layout.n_columns, "column")]
     if member in labels.names:
         return np.flatnonzero(labels.owner == labels.names.index(member)).tolist()
-    leaves = [leaf for leaf in layout.leaves if leaf.path and f"{leaf.key}.".startswith(f"{member}.")]
+    leaves = _leaves_under(member, layout)
     if not leaves:
         raise _unknown(member, list(dict.fromkeys(labels.names + [leaf.key for leaf in layout.leaves if leaf.path])))
     return [column for leaf in leaves for column in everything[leaf.columns]]

@@ -1,7 +1,7 @@
 """The default features of an env: which columns belong together and what they are called, followed through wrappers."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +24,7 @@ class Labels:
     owner: np.ndarray
     names: list[str]
     board: np.ndarray | None = None
-    """The feature at each cell `(H, W)` of a board or table."""
+    """The feature at each cell `(H, W)` of a board or table, or `(H, W, C)` of a board with channels."""
 
 
 def find_layout(env: gym.Env) -> Layout:
@@ -88,9 +88,38 @@ def _declared(layer: Any, layout: Layout) -> Labels | None:
     if names is None and shape is None:
         return None
     columns = np.arange(layout.n_columns)
-    shape = shape or layout.space.shape or ()
-    board = columns.reshape(shape) if len(shape) == 2 and math.prod(shape) == len(columns) else None
-    return Labels(columns, [""] * len(columns) if names is None else list(map(str, names)), board)
+    own = layout.space.shape or ()
+    if shape is None or (len(shape) == 2 and len(own) == 3 and math.prod(shape) < len(columns)):
+        board = _board(own, shape)
+    else:
+        board = columns.reshape(shape) if len(shape) in (2, 3) and math.prod(shape) == len(columns) else None
+    if names is None:
+        names = _channel_names(board, "") if board is not None and board.ndim == 3 else [""] * len(columns)
+    return Labels(columns, list(map(str, names)), board)
+
+
+def _board(shape: tuple[int, ...], sides: Sequence[int] | None = None) -> np.ndarray | None:
+    """An array's positions as a board `(H, W)` or `(H, W, C)`, if it can be one.
+
+    Channels come first or last. Unless `sides` says which, the board is the square pair of axes, or else the longer.
+    """
+    positions = np.arange(math.prod(shape)).reshape(shape)
+    if len(shape) != 3:
+        return positions if len(shape) == 2 else None
+    first, middle, last = shape
+    if sides is not None:
+        channels_first = tuple(sides) != (first, middle)
+    else:
+        channels_first = first != middle and (middle == last > 1 or first < last)
+    board = np.moveaxis(positions, 0, -1) if channels_first else positions
+    return board if min(board.shape[:2]) > 1 and (sides is None or tuple(sides) == board.shape[:2]) else None
+
+
+def _channel_names(board: np.ndarray, key: str) -> list[str]:
+    """A name for each position of a board with channels, in the order of the positions."""
+    prefix = f"{key}_" if key else ""
+    places = zip(*np.unravel_index(np.argsort(board, axis=None), board.shape), strict=True)
+    return [f"{prefix}row_{row}_col_{column}_channel_{channel}" for row, column, channel in places]
 
 
 def _fresh(layer: Any, layout: Layout) -> Labels:
@@ -99,6 +128,7 @@ def _fresh(layer: Any, layout: Layout) -> Labels:
     names: list[str] = []
     for leaf in layout.leaves:
         indices: Iterable[tuple[int, ...]]
+        cells = None
         if leaf.is_image:
             local, grid = _patches(leaf)
             kind, indices = "patch", np.ndindex(grid)
@@ -109,9 +139,13 @@ def _fresh(layer: Any, layout: Layout) -> Labels:
         else:
             local = np.arange(math.prod(leaf.shape))
             kind, indices = "", np.ndindex(leaf.shape if len(local) > 1 else ())
-            if len(leaf.shape) == 2 and board is None:
-                board = len(names) + local.reshape(leaf.shape)
+            cells = _board(leaf.shape)
+            if cells is not None and board is None:
+                board = len(names) + cells
         owner[leaf.columns] = len(names) + local
+        if cells is not None and cells.ndim == 3:
+            names += _channel_names(cells, leaf.key)
+            continue
         stem = [part for part in (leaf.key, kind) if part]
         names += ["_".join([*stem, *map(str, index)]) if stem else "" for index in indices]
     return Labels(owner, names, board)
@@ -168,7 +202,7 @@ def _finished(labels: Labels, layout: Layout) -> Labels:
     board = None if labels.board is None or (number[labels.board] < 0).any() else number[labels.board]
     neutral = [f"obs_{index}" for index in range(len(kept))] if len(kept) > 1 else ["obs"]
     if board is not None and len(layout.space.shape or ()) > 1:
-        for (row, column), feature in np.ndenumerate(board):
-            neutral[feature] = f"obs_{row}_{column}"
+        for place, feature in np.ndenumerate(board):
+            neutral[feature] = "_".join(["obs", *map(str, place)])
     names = [labels.names[old] or fallback for old, fallback in zip(kept, neutral, strict=True)]
     return Labels(number[labels.owner], names if len(set(names)) == len(names) else neutral, board)

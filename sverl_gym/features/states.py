@@ -1,8 +1,10 @@
 """Reading the observations that users pass in, and refusing what cannot be an observation of the env."""
 
 import math
+import re
 import reprlib
 import sys
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +14,10 @@ from gymnasium import spaces
 from sverl_gym.errors import InputError
 from sverl_gym.features.layout import Layout, Leaf
 lazy from sverl_gym.features.groups import Features
+
+_NOT_READINGS = ("unnamed:", "index", "action", "reward", "done", "episode", "step")
+_NEUTRAL_NAME = re.compile(r"(obs|patch|cell|row_\d+_col_\d+_channel)(_\d+)*(\[\d+\])?")
+"""The names that the library makes up, for an env that gives none."""
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -106,40 +112,63 @@ def _from_table(layout: Layout, table: np.ndarray) -> list[np.ndarray]:
 
 
 def _frame_to_array(features: Features, frame: Any) -> np.ndarray:
-    """The frame's columns in the order of a row: by name where it carries the features' names, else by position."""
-    wanted, given = list(features.column_names), list(frame.columns)
-    if len(features) == len(wanted) and all(name in given for name in features.names):
-        wanted = [features.names[feature] for feature in features.owner]
-    missing = [name for name in wanted if name not in given]
-    if not missing:
-        if repeated := [name for name in wanted if given.count(name) > 1]:
-            raise InputError(f"The DataFrame has more than one column called {repeated[0]!r}. Keep one of them.")
-        frame = frame[wanted]
-    elif obstacle := _obstacle_to_position(features, given, wanted):
-        raise InputError(
-            f"The DataFrame lacks the columns {reprlib.repr(missing)}, and its columns {reprlib.repr(given)} cannot be "
-            f"read by position, because {obstacle}. Name the columns after the features, name the features after the "
-            "columns with features=[...], or pass an array of just the observations."
-        )
+    """The frame's columns in the order of a row: by name, or by position where the labels say nothing else."""
+    namings, given = [list(features.column_names)], list(frame.columns)
+    if len(features) == features.layout.n_columns:
+        namings.insert(0, [features.names[feature] for feature in features.owner])
+    for wanted in namings:
+        found = _places(wanted, given)
+        if all(found):
+            if repeated := [name for name, places in zip(wanted, found, strict=True) if len(places) > 1]:
+                raise InputError(f"The DataFrame has more than one column called {repeated[0]!r}. Keep one of them.")
+            frame = frame.iloc[:, [places[0] for places in found]]
+            break
+    else:
+        if obstacle := _obstacle_to_position(features, given):
+            missing = [name for name, places in zip(wanted, found, strict=True) if not places]
+            raise InputError(
+                f"The DataFrame lacks the columns {reprlib.repr(missing)}, and its columns {reprlib.repr(given)} are "
+                f"not read by position, because {obstacle}. Rename them after the features. Or put them in the "
+                f"observation's order, {reprlib.repr(wanted)}, and pass frame.to_numpy(), or give your names in that "
+                "order as features=[...]."
+            )
     try:
         return frame.to_numpy(dtype=float, na_value=np.nan)
     except (ValueError, TypeError) as error:
         raise InputError(f"The DataFrame's feature columns must hold numbers: {error}") from None
 
 
-def _obstacle_to_position(features: Features, given: list[Any], wanted: list[str]) -> str | None:
-    if len(given) != len(wanted) and not (len(given) == 1 and features.layout.leaves[0].factors):
-        return f"there are {len(given)} of them and an observation has {len(wanted)} numbers"
-    places = {name.lower(): place for place, name in enumerate(wanted)}
-    for place, label in enumerate(given):
-        name = str(label).strip().lower().replace(" ", "_")
-        if places.get(name, place) != place or (name in places and len(given) != len(wanted)):
-            return f"{label!r} would then be read as another feature"
-        if name not in places and name.startswith(("unnamed:", "index", "action", "reward", "done", "episode", "step")):
+def _spelling(label: Any) -> str:
+    return "_".join(str(label).casefold().split())
+
+
+def _places(names: list[str], labels: list[Any]) -> list[list[int]]:
+    """Where each name is among the labels: as it is or, failing that, in another case or with spaces."""
+    exact, loose, known = defaultdict(list), defaultdict(list), set(names)
+    for place, label in enumerate(labels):
+        (exact[label] if label in known else loose[_spelling(label)]).append(place)
+    alike = Counter(map(_spelling, names))
+    return [exact[name] or (loose[_spelling(name)] if alike[_spelling(name)] == 1 else []) for name in names]
+
+
+def _obstacle_to_position(features: Features, given: list[Any]) -> str | None:
+    names, labels = features.column_names, [_spelling(label) for label in given]
+    if len(labels) != len(names) and not (len(labels) == 1 and features.layout.leaves[0].factors):
+        return f"there are {len(labels)} of them and an observation has {len(names)} numbers"
+    for label, spelling in zip(given, labels, strict=True):
+        if spelling.startswith(_NOT_READINGS):
             return f"{label!r} does not look like a part of an observation"
-    if all(isinstance(label, int) for label in given) and given != sorted(given):
-        return "their numbers are out of order"
-    return None
+    if len(labels) == 1:
+        return f"{given[0]!r} is only one part of an observation" if labels[0] in map(_spelling, names) else None
+    if labels == [str(place) for place in range(len(labels))]:
+        return None
+    numbered = [re.fullmatch(r"(\D*)(\d+)(\D*)", label) for label in labels]
+    if not all(numbered) or len({(match[1], match[3]) for match in numbered if match}) > 1:
+        return "nothing shows that they are in the observation's order"
+    numbers = [int(match[2]) for match in numbered if match]
+    if numbers not in (list(range(len(labels))), list(range(1, len(labels) + 1))):
+        return "their numbers are out of order, or have gaps"
+    return None if all(map(_NEUTRAL_NAME.fullmatch, names)) else "the features have names of their own"
 
 
 def _batch(layout: Layout, leaf: Leaf, part: Any) -> np.ndarray:

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces, wrappers
 
+from sverl_gym.errors import InputError
 from sverl_gym.features import find_actions, find_features, find_layout
 
 CARTPOLE = ("cart_position", "cart_velocity", "pole_angle", "pole_angular_velocity")
@@ -185,6 +186,42 @@ def test_an_env_may_name_its_own_features_actions_and_board():
     assert features.names == tuple("abcdef") and features.cells.tolist() == [[0, 1, 2], [3, 4, 5]]
     assert features_of(env, "rows").cells.tolist() == [[0, 0, 0], [1, 1, 1]]
     assert find_actions(env).output_names == ("no", "yes")
+
+
+@pytest.mark.parametrize(
+    ("shape", "channel_axis"), [((10, 10, 4), 2), ((4, 10, 10), 0), ((6, 7, 3), 2), ((3, 6, 7), 0), ((12, 8, 8), 0)]
+)
+def test_a_board_with_channels_is_named_by_row_column_and_channel(shape, channel_axis):
+    env, observation = showing(spaces.Box(0, 1, shape, np.int8)), np.zeros(shape)
+    board = np.moveaxis(observation, channel_axis, -1)
+    board[5, 3, 2] = 1
+    for features in (features_of(env), features_of(wrappers.FlattenObservation(env))):
+        assert features.names[observation.argmax()] == "row_5_col_3_channel_2"
+        assert features.cells[5, 3, 2] == observation.argmax()
+        np.testing.assert_array_equal(features.picture(observation.ravel()), board)
+    assert features_of(env, "rows").names == tuple(f"row_{row}" for row in range(len(board)))
+
+
+def test_board_shape_says_where_the_channels_are():
+    assert features_of(showing(spaces.MultiBinary((5, 5, 3)), board_shape=(5, 3))).names[1] == "row_0_col_1_channel_0"
+    assert features_of(showing(spaces.MultiBinary(12), board_shape=(2, 3, 2))).names[3] == "row_0_col_1_channel_1"
+
+
+def test_a_list_under_a_key_names_its_columns():
+    env = showing(spaces.Dict({"cash": spaces.Box(0, 1, (1,)), "market": spaces.Box(0, 1, (3,))}))
+    market = {"market": ["price", "volume", "spread"]}
+    for seen in (env, wrappers.FlattenObservation(env)):
+        features = features_of(seen, market)
+        assert features.names == features.column_names == ("cash", "price", "volume", "spread")
+    assert features_of(env, {"depth": ["volume", "spread"]} | market).owner.tolist() == [1, 2, 0, 0]
+    assert features_of(env, {"market": ["market_0", "market_1"]}).names == ("market", "cash", "market_2")
+    for names, message in (
+        (["price", "volume"], "2 names for 'market', which has 3"),
+        (["price", "cash", "spread"], "Two features would be called 'cash'"),
+        (["market_0", "market_1", "markt_2"], "Did you mean 'market_2'"),
+    ):
+        with pytest.raises(InputError, match=message):
+            features_of(env, {"market": names})
 
 
 def test_a_cell_of_minigrids_view_is_one_feature():

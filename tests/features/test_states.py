@@ -84,7 +84,8 @@ def test_what_cannot_be_a_state_is_refused(env, state, message):
         list(torch.tensor(LOG)),
         LOG.reshape(2, 3, 4).swapaxes(0, 1),
         pd.DataFrame(LOG),
-        pd.DataFrame(LOG, columns=["x", "v", "theta", "omega"]),
+        pd.DataFrame(LOG, columns=[*"0123"]),
+        pd.DataFrame(LOG, columns=[f" {name.replace('_', ' ').title()}" for name in NAMES]).iloc[:, ::-1],
         pd.DataFrame(LOG, columns=NAMES).assign(note="text")[["note", *NAMES[::-1]]],
     ],
 )
@@ -108,7 +109,10 @@ def test_a_frame_is_matched_by_the_users_names_and_through_groups():
         ([(STATE, {})] * 3, "pair"),
         (np.where(LOG[2, 1] == LOG, np.nan, LOG), "NaN at position 1 of state 2"),
         (pd.DataFrame(LOG[:, :3], columns=NAMES[:3]), "lacks.*pole_angular_velocity.*there are 3"),
-        (pd.DataFrame(LOG, columns=["Pole angle", "a", "b", "c"]), "'Pole angle' would then be read as another"),
+        (pd.DataFrame(LOG, columns=["Pole angle", "a", "b", "c"]), "nothing shows"),
+        (pd.DataFrame(LOG, columns=["theta", "omega", "x", "v"]), r"nothing shows.*to_numpy\(\)"),
+        (pd.DataFrame(LOG, columns=["s0", "s1", "s2", "s3"]), "names of their own"),
+        (pd.DataFrame(LOG, columns=NAMES).rename(columns=str.upper).assign(Pole_angle=0), "more than one"),
         (pd.DataFrame(LOG, columns=["a", "b", "c", "reward"]), "'reward' does not look like"),
         (pd.DataFrame(LOG)[[1, 0, 2, 3]], "out of order"),
         (pd.DataFrame(LOG, columns=NAMES).assign(pole_angle="high"), "must hold numbers"),
@@ -117,6 +121,23 @@ def test_a_frame_is_matched_by_the_users_names_and_through_groups():
 def test_what_cannot_be_a_log_is_refused(states, message):
     with pytest.raises(InputError, match=message):
         many("CartPole-v1", states)
+
+
+def test_numbered_columns_fit_features_without_names_only_in_order():
+    env = gym.Env()
+    env.observation_space = spaces.Box(0, 9, (4,))
+    for labels in ("s0 s1 s2 s3", "x[1] x[2] x[3] x[4]"):
+        np.testing.assert_array_equal(many(env, pd.DataFrame(LOG, columns=labels.split())), LOG)
+    for labels in ("s1 s0 s2 s3", "s0 s1 s2 s4", "x0 x1 v2 v3", "a b c d", "action0 action1 action2 action3"):
+        with pytest.raises(InputError, match="not read by position"):
+            many(env, pd.DataFrame(LOG, columns=labels.split()))
+
+
+def test_names_that_differ_only_in_case_are_not_confused():
+    frame = pd.DataFrame(LOG, columns=[*"xXvw"])
+    np.testing.assert_array_equal(many("CartPole-v1", frame, [*"XxVw"]), LOG[:, [1, 0, 2, 3]])
+    with pytest.raises(InputError, match=r"lacks the columns \['X'\]"):
+        many("CartPole-v1", frame.drop(columns="X"), [*"XxVw"])
 
 
 def test_logs_of_nested_and_packed_observations():
