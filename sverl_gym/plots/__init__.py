@@ -2,7 +2,8 @@
 
 from sverl_gym.plots.choice import KINDS, figure, plot, suited_kinds
 from sverl_gym.plots.episodes import timeline
-from sverl_gym.plots.maps import grid, interactions, overlay
+from sverl_gym.plots.maps import grid, interactions
+from sverl_gym.plots.overlays import overlay
 from sverl_gym.plots.rows import bars, beeswarm, waterfall
 from sverl_gym.plots.selections import curve
 

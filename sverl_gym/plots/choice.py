@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 
 from sverl_gym.errors import InputError
 from sverl_gym.plots.episodes import timeline
-from sverl_gym.plots.maps import grid, interactions, overlay
+from sverl_gym.plots.maps import grid, interactions
+from sverl_gym.plots.overlays import overlay
 from sverl_gym.plots.rows import bars, beeswarm, waterfall
 from sverl_gym.plots.selections import curve
 from sverl_gym.plots.style import OffscreenFigure

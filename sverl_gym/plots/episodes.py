@@ -11,6 +11,7 @@ from scipy.ndimage import uniform_filter1d
 
 from sverl_gym.errors import InputError
 from sverl_gym.plots import style
+from sverl_gym.plots.fonts import with_glyphs
 from sverl_gym.plots.style import FAINT, INK, LITERAL, NEGATIVE, POSITIVE, SCALE
 from sverl_gym.results import EpisodeExplanation, Explanation, wording
 from sverl_gym.results.episode import UNUSUAL
@@ -23,6 +24,7 @@ MOST_FRAMES = 5
 MOST_ACTIONS = 8
 
 
+@with_glyphs
 def timeline(result: EpisodeExplanation, ax: Axes | None = None, *, top: int = 12, smooth: int | None = None) -> Axes:
     """Each feature's contribution to the action taken, step by step, between panels that give its context.
 

@@ -1,54 +1,22 @@
-"""Plots that colour cells: of a board or image, of a gridworld, or of a table of pairs."""
+"""Plots that colour cells: of a gridworld, or of a table of pairs."""
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Normalize
-from matplotlib.ticker import MaxNLocator
 
 from sverl_gym.errors import InputError
 from sverl_gym.plots import style
-from sverl_gym.plots.style import INK, LITERAL, SCALE
+from sverl_gym.plots.fonts import with_glyphs
+from sverl_gym.plots.style import LITERAL, SCALE
 from sverl_gym.results import Explanation, wording
 from sverl_gym.results.ranking import rank
 from sverl_gym.results.summary import NumberFormat, listing
 
-MOST_WRITTEN_CELLS = 150
-LONGEST_BOARD_SIDE = 15
 MOST_GRID_CELLS = 100_000
 MOST_GRID_PANELS = 4
 
 
-def overlay(result: Explanation, ax: Axes | None = None) -> Axes:
-    """The values on the board, table or image that the agent sees. A board's cells also show their readings."""
-    result = style.explanation_in(result, "overlay", many=False)
-    if result.cells is None:
-        raise InputError('This observation is not a board, table or image, so it has no overlay. Use kind="bars".')
-    values, limits = result.values[result.cells], style.centred(result.values)
-    height, width = values.shape
-    ax = style.axes(ax, 6.5, float(np.clip(1 + 4.5 * height / width, 2.5, 7)))
-    picture = result.picture
-    if picture is not None and (picture.ndim == 3 or max(height, width) > LONGEST_BOARD_SIDE):
-        # Grey underneath leaves all the colour to the values.
-        ax.imshow(np.atleast_3d(picture).mean(axis=2), "gray", interpolation="nearest", alpha=0.5)
-        opacity = 0.8 * np.sqrt(np.abs(np.nan_to_num(values)) / limits.vmax)
-        ax.imshow(values, SCALE, limits, interpolation="nearest", alpha=opacity)
-        ax.set(xticks=[], yticks=[])
-    else:
-        _draw_cells(ax, values, limits)
-        if values.size <= MOST_WRITTEN_CELLS:
-            write, size = NumberFormat(result.values, digits=3), min(11, 65 / max(height, width))
-            for cell in np.ndindex(values.shape):
-                reading = "" if picture is None else f"[{picture[cell]:z.3g}]\n"
-                _write(ax, cell, reading + write(values[cell], sign="+"), limits(values[cell]), size)
-            ax.set_xlabel("" if picture is None else "[reading] and value")
-    ax.figure.colorbar(ScalarMappable(limits, SCALE), ax=ax).set_label(
-        f"share of {wording.quantity(result)}", **LITERAL
-    )
-    style.caption(ax, wording.question(result), ax.get_xlabel(), width=52)
-    return ax
-
-
+@with_glyphs
 def grid(
     result: Explanation, ax: Axes | None = None, *, feature: str | None = None, position: tuple[str, str] | None = None
 ) -> Axes:
@@ -72,7 +40,7 @@ def grid(
     ax = style.axes(ax, 1.5 + 3 * len(features), 3.6)
     panels, limits = style.side_by_side(ax, len(features)), style.centred(means)
     for panel, index, values in zip(panels, features, np.moveaxis(means, -1, 0), strict=True):
-        _draw_cells(panel, values, limits, corner)
+        style.draw_cells(panel, values, limits, corner)
         if position[1] == "y":
             panel.invert_yaxis()
         style.caption(panel, f"value of {style.short(names[index])}", position[0])
@@ -82,6 +50,7 @@ def grid(
     return ax
 
 
+@with_glyphs
 def interactions(result: Explanation, ax: Axes | None = None, *, top: int = 12) -> Axes:
     """The interactions among the largest features. Only those that differ from zero carry a number."""
     result = style.explanation_in(result, "interactions", many=False)
@@ -104,7 +73,7 @@ def interactions(result: Explanation, ax: Axes | None = None, *, top: int = 12) 
     for cell, pair in cells.items():
         if pair.relation != "unclear":
             text = write(pair.value, sign="+") + (f"\n{pair.relation}" if len(names) <= 4 else "")
-            _write(ax, cell, text, limits(pair.value), min(9, 85 / len(names)))
+            style.write_in(ax, cell, text, limits(pair.value), min(9, 85 / len(names)))
     style.name_rows(ax, names[1:], fontsize=9)
     labels = [style.short(name) for name in names[:-1]]
     ax.set_xticks(range(len(labels)), labels, rotation=35, ha="right", rotation_mode="anchor", fontsize=9, **LITERAL)
@@ -125,17 +94,3 @@ def _places(result: Explanation, position: tuple[str, str]) -> np.ndarray:
         f"{position} is not a position on a grid of up to {MOST_GRID_CELLS:,} cells. Pass position=(column, row), "
         f"two features with whole-number readings among {listing(names)}."
     )
-
-
-def _draw_cells(ax: Axes, values: np.ndarray, limits: Normalize, corner: np.ndarray | tuple[int, int] = (0, 0)) -> None:
-    edges = [first - 0.5 + np.arange(size + 1) for first, size in zip(corner, values.shape[::-1], strict=True)]
-    ax.pcolormesh(*edges, values, cmap=SCALE, norm=limits, edgecolors="0.7", linewidth=0.5)
-    ax.set_aspect("equal")
-    ax.invert_yaxis()
-    for axis in (ax.xaxis, ax.yaxis):
-        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-
-
-def _write(ax: Axes, cell: tuple[int, ...], text: str, shade: float, size: float) -> None:
-    colour = "white" if abs(shade - 0.5) > 0.3 else INK
-    ax.text(cell[1], cell[0], text, color=colour, fontsize=size, ha="center", va="center")

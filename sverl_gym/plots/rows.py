@@ -7,6 +7,7 @@ from matplotlib.colors import Normalize
 from matplotlib.ticker import MaxNLocator
 
 from sverl_gym.plots import style
+from sverl_gym.plots.fonts import with_glyphs
 from sverl_gym.plots.style import FAINT, INK, LITERAL, SCALE
 from sverl_gym.results import Explanation, wording
 from sverl_gym.results.ranking import Ranking, rank
@@ -17,6 +18,7 @@ TOP = 15
 WIDTH = 7.5
 
 
+@with_glyphs
 def bars(result: Explanation, ax: Axes | None = None, *, top: int = TOP, level: float = LEVEL) -> Axes:
     """Values with confidence intervals, and any effects. Continuous actions get a panel for each dimension.
 
@@ -52,6 +54,7 @@ def bars(result: Explanation, ax: Axes | None = None, *, top: int = TOP, level: 
     return ax
 
 
+@with_glyphs
 def waterfall(result: Explanation, ax: Axes | None = None, *, top: int = TOP, level: float = LEVEL) -> Axes:
     """How the values lead, one after another, from v(none) to v(all)."""
     result = style.explanation_in(result, "waterfall", many=False)
@@ -73,6 +76,7 @@ def waterfall(result: Explanation, ax: Axes | None = None, *, top: int = TOP, le
     return ax
 
 
+@with_glyphs
 def beeswarm(result: Explanation, ax: Axes | None = None, *, top: int = TOP) -> Axes:
     """A dot for each state and feature, coloured by the feature's reading at that state."""
     result = style.explanation_in(result, "beeswarm", many=True)

@@ -6,12 +6,14 @@ from matplotlib.ticker import MaxNLocator
 
 from sverl_gym.errors import InputError
 from sverl_gym.plots import style
+from sverl_gym.plots.fonts import with_glyphs
 from sverl_gym.plots.style import FAINT, INK, NEGATIVE, POSITIVE
 from sverl_gym.results import Selection
 from sverl_gym.results.summary import listing
 from sverl_gym.results.uncertainty import LEVEL, critical_value
 
 
+@with_glyphs
 def curve(result: Selection, ax: Axes | None = None, *, level: float = LEVEL) -> Axes:
     """Return against the number of features kept, with the target and the chosen set."""
     if not isinstance(result, Selection):

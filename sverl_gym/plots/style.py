@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.gridspec import GridSpec
+from matplotlib.ticker import MaxNLocator
 lazy from matplotlib import pyplot
 
 from sverl_gym.errors import InputError
@@ -46,11 +47,11 @@ def subdivide(ax: Axes, rows: int, columns: int, **ratios: Any) -> Any:
     return GridSpec(rows, columns, left=box.x0, right=box.x1, bottom=box.y0, top=box.y1, **ratios)
 
 
-def side_by_side(ax: Axes, count: int) -> list[Axes]:
+def side_by_side(ax: Axes, count: int, rows: int = 1) -> list[Axes]:
     """`count` panels in the room of `ax`, which becomes the first."""
     if count == 1:
         return [ax]
-    slots = subdivide(ax, 1, count)
+    slots = subdivide(ax, rows, -(-count // rows))
     ax.set_subplotspec(slots[0])
     return [ax, *(ax.figure.add_subplot(slots[index]) for index in range(1, count))]
 
@@ -95,3 +96,17 @@ def explanation_in(result: Any, plot: str, *, many: bool | None = None, scalar: 
     if scalar and result.output_names is not None:
         raise InputError(f"The {plot} plot draws one output. Choose with .for_action({result.output_names[0]!r}).")
     return result
+
+
+def draw_cells(ax: Axes, values: np.ndarray, limits: Normalize, corner: np.ndarray | tuple[int, int] = (0, 0)) -> None:
+    edges = [first - 0.5 + np.arange(size + 1) for first, size in zip(corner, values.shape[::-1], strict=True)]
+    ax.pcolormesh(*edges, values, cmap=SCALE, norm=limits, edgecolors="0.7", linewidth=0.5)
+    ax.set_aspect("equal")
+    ax.invert_yaxis()
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def write_in(ax: Axes, cell: tuple[int, ...], text: str, shade: float, size: float) -> None:
+    colour = "white" if abs(shade - 0.5) > 0.3 else INK
+    ax.text(cell[1], cell[0], text, color=colour, fontsize=size, ha="center", va="center")

@@ -13,6 +13,7 @@ lazy from jinja2 import Environment, StrictUndefined
 from sverl_gym.errors import InputError
 from sverl_gym.files import replacing
 from sverl_gym.results import EpisodeExplanation, Explanation, Result
+from sverl_gym.results.summary import prose
 lazy from sverl_gym import plots
 
 DOTS_PER_INCH = 120
@@ -42,12 +43,16 @@ def _section(result: Result) -> dict[str, Any]:
 
 
 def _records(result: Result) -> dict[str, dict[str, str]]:
-    """An explanation's settings, cost and diagnostics, as text."""
+    """An explanation's settings, cost and diagnostics, as escaped HTML."""
     result = result.explanation if isinstance(result, EpisodeExplanation) else result
     if not isinstance(result, Explanation):
         return {}
     records = {"Settings": result.settings, "Cost": result.cost, "Diagnostics": result.diagnostics}
-    return {name: {key: _text(value) for key, value in record.items()} for name, record in records.items() if record}
+    return {
+        name: {key: prose(_text(value), result.feature_names) for key, value in record.items()}
+        for name, record in records.items()
+        if record
+    }
 
 
 def _text(value: Any) -> str:

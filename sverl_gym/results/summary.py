@@ -4,6 +4,7 @@ import math
 import re
 import sys
 import textwrap
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from html import escape
@@ -24,11 +25,13 @@ class Table:
 
     def text(self) -> str:
         lines = [[printable(cell) for cell in row] for row in (self.header, *self.rows)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join(
-            "  " + "   ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:], strict=False)]).rstrip()
-            for name, *cells in lines
-        )
+        widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
+
+        def padded(place: int, cell: str) -> str:
+            gap = " " * (widths[place] - _width(cell))
+            return gap + cell if place else cell + gap
+
+        return "\n".join("  " + "   ".join(padded(*cell) for cell in enumerate(line)).rstrip() for line in lines)
 
     def html(self) -> str:
         head = "".join(_tag("th", cell) for cell in self.header)
@@ -51,11 +54,23 @@ class Summary:
 
     def html(self, heading: str = "h3") -> str:
         """A fragment of HTML, in which all text is escaped."""
-        blocks = "".join(_tag("p", block) if isinstance(block, str) else block.html() for block in self.blocks)
-        details = "".join(_tag("dt", label) + _tag("dd", text) for label, text in self.details)
+        tables = [block for block in self.blocks if isinstance(block, Table)]
+        names = [cell for table in tables for row in (table.header, *table.rows) for cell in row]
+        blocks = "".join(
+            f"<p>{prose(part, names)}</p>" if isinstance(part, str) else part.html() for part in self.blocks
+        )
+        details = "".join(f"{_tag('dt', label)}<dd>{prose(text, names)}</dd>" for label, text in self.details)
         # The classes keep a notebook's MathJax away from names that contain "$".
         classes = "sverl tex2jax_ignore mathjax_ignore"
         return f'<div class="{classes}">{_tag(heading, self.title)}{blocks}<dl>{details}</dl></div>'
+
+
+def prose(text: str, names: Sequence[str] = ()) -> str:
+    """A sentence as escaped HTML, with what it has between backticks as code. Backticks in `names` stay as they are."""
+    kept = [re.escape(name) for name in sorted(names, key=len, reverse=True) if "`" in name]
+    pattern = "|".join([*kept, r"(?<![\w`])`(?P<code>[^`]+)`(?![\w`])", "[^`]"])
+    html = re.sub(pattern, lambda match: _tag("code", match["code"]) if match["code"] else escape(match[0]), text)
+    return html.replace(" +/- ", " &plusmn; ")
 
 
 def printable(text: str) -> str:
@@ -98,6 +113,11 @@ def listing(names: Sequence[str], most: int = 12) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _width(text: str) -> int:
+    """The columns that the text takes in a console, where Chinese, Japanese and Korean characters take two."""
+    return sum(1 + (unicodedata.east_asian_width(character) in "WF") for character in text)
 
 
 def _wrap(text: str, indent: str = "") -> str:

@@ -1,12 +1,17 @@
 import dataclasses
 import io
+import warnings
 
 import matplotlib
 import numpy as np
 import pytest
+from fontTools.fontBuilder import FontBuilder
+from fontTools.pens.ttGlyphPen import TTGlyphPen
 from matplotlib import pyplot
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.container import BarContainer
 from matplotlib.figure import Figure
+from matplotlib.font_manager import fontManager
 from matplotlib.text import Text
 
 from sverl_gym import plots
@@ -84,10 +89,65 @@ def test_a_beeswarm_has_a_dot_for_each_state(ax):
 
 
 def test_overlays_put_each_value_on_its_cells_and_zero_in_the_middle():
-    for result, layer in ((samples.board(), lambda ax: ax.collections[0]), (samples.image(), lambda ax: ax.images[1])):
-        drawn = layer(result.plot(ax=Figure().add_subplot()))
+    table, image = (plots.figure(result).axes for result in (samples.board(), samples.image()))
+    for result, drawn in ((samples.board(), table[0].collections[0]), (samples.image(), image[1].images[0])):
         np.testing.assert_array_equal(drawn.get_array(), result.values[result.cells])
         assert drawn.norm(0) == 0.5 and drawn.norm.vmax == np.abs(result.values).max()
+
+
+def test_an_images_overlay_leaves_the_frames_own_colours_inside_the_largest_part():
+    result = samples.image()
+    figure = plots.figure(result)
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    pixels = np.asarray(canvas.buffer_rgba())[::-1]
+    places = np.argwhere(result.cells == np.abs(result.values).argmax())
+    (top, left), (bottom, right) = places.min(axis=0) - 0.5, places.max(axis=0) + 0.5
+    for row, column in np.mgrid[4:32:8, 3:48:8].reshape(2, -1).T:
+        x, y = figure.axes[0].transData.transform((column, row)).astype(int)
+        assert pixels[y, x, :3].tolist() == result.picture[row, column].tolist()
+    corners = np.concatenate(figure.axes[0].collections[-1].get_segments())
+    assert set(map(tuple, corners)) == {(x, y) for x in (left, right) for y in (top, bottom)}
+
+
+def test_a_board_has_a_panel_for_its_totals_and_for_each_channel():
+    cells, picture = np.arange(24).reshape(2, 4, 3), np.zeros((2, 4, 3))
+    picture[1, 3, 2] = 1
+    result = samples.explanation(24, cells=cells, picture=picture)
+    total, *channels, _ = plots.figure(result).axes
+    np.testing.assert_allclose(total.collections[0].get_array(), result.values[cells].sum(axis=2))
+    for channel, panel in enumerate(channels):
+        np.testing.assert_array_equal(panel.collections[0].get_array(), result.values[cells[..., channel]])
+    assert [panel.collections[1].get_offsets().tolist() for panel in channels] == [[], [], [[3, 1]]]
+    by_cell = samples.explanation(8, cells=cells // 3)
+    np.testing.assert_allclose(plots.figure(by_cell).axes[0].collections[0].get_array().ravel(), by_cell.values)
+
+
+def test_names_are_drawn_with_an_installed_font_that_has_their_glyphs(tmp_path, monkeypatch):
+    pen, builder = TTGlyphPen(None), FontBuilder(1000)
+    pen.moveTo((0, 0))
+    pen.lineTo((0, 700))
+    pen.lineTo((700, 0))
+    pen.closePath()
+    glyph = pen.glyph()
+    builder.setupGlyphOrder([".notdef", "wedge"])
+    builder.setupCharacterMap(dict.fromkeys(map(ord, "位置速度"), "wedge"))
+    builder.setupGlyf({".notdef": glyph, "wedge": glyph})
+    builder.setupHorizontalMetrics({".notdef": (800, 0), "wedge": (800, 0)})
+    builder.setupHorizontalHeader(ascent=800, descent=-200)
+    builder.setupNameTable({"familyName": "Wedge", "styleName": "Regular"})
+    builder.setupOS2()
+    builder.setupPost()
+    builder.save(tmp_path / "wedge.ttf")
+    monkeypatch.setattr(fontManager, "ttflist", fontManager.ttflist.copy())
+    fontManager.addfont(tmp_path / "wedge.ttf")
+    before = dict.copy(matplotlib.rcParams)
+    with warnings.catch_warnings(action="error", category=UserWarning):  # a missing glyph warns
+        for kind in ("bars", "waterfall"):
+            figure = plots.figure(samples.explanation(2, feature_names=["位置", "速度"]), kind)
+            figure.savefig(io.BytesIO(), format="png", dpi=40)
+            assert any("位置" in name for name in row_names(figure.axes[0]))
+    assert dict.copy(matplotlib.rcParams) == before
 
 
 def test_a_grid_averages_the_states_in_a_cell(ax):

@@ -2,6 +2,7 @@ import base64
 import os
 import shutil
 import subprocess
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
@@ -51,6 +52,15 @@ def test_a_browser_reads_the_page_as_we_do(path, tmp_path):
     flags += " disable-sync dump-dom" + (" no-sandbox" if hasattr(os, "geteuid") and os.geteuid() == 0 else "")
     command = ["chromium", *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path}", path.as_uri()]
     assert_whole_and_inert(Page(subprocess.run(command, capture_output=True, check=True, timeout=120).stdout.decode()))
+
+
+def test_backticks_become_code_except_in_the_users_names(tmp_path):
+    names, reason = ["`speed`", "<b>x</b>"], "No `P` and no `<i>`."
+    result = samples.explanation(2, feature_names=names, notes=("Raise `budget` for `speed`.",))
+    source = report(tmp_path / "a.html", replace(result, diagnostics={"method_reason": reason})).read_text("utf-8")
+    assert "Raise <code>budget</code> for `speed`." in source and "No <code>P</code>" in source
+    page = Page(source)
+    assert "`" not in page.text.replace("`speed`", "") and "<b>x</b>" in page.text and "i" not in page.tags
 
 
 def test_wrong_arguments_leave_no_file(tmp_path):
