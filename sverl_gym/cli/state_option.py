@@ -16,6 +16,7 @@ _GAP = re.compile(r"(?<=[\d.\])])(?:\s*;\s*|\s+)(?=[-+\d.\[(])")
 """Spaces or a semicolon between two items, where Python wants a comma."""
 _DRESSING = re.compile(r",\s*dtype=[\w.]+|\b(?:np\.|numpy\.|torch\.)?(?:array|tensor|(?:float|u?int)\d+)(?=\()")
 """What NumPy and torch print around the numbers."""
+_EMPTY_ROW = re.compile(r"^[,;\s]+$", re.MULTILINE)
 _BRACKETED = re.compile(r"(?<![\w.])\(\s*[\d.][\d.eE+-]*\s*\)")
 """One unsigned number in round brackets of its own, which is how accountants write a negative one."""
 
@@ -36,7 +37,7 @@ def parse_state(text: str) -> Any:
             f"--state holds {bracketed[0]}, which is how accountants and spreadsheets write a negative number. Write "
             f"-{number} or {number}, without the brackets."
         )
-    plain = _DRESSING.sub("", text.strip().replace("\N{MINUS SIGN}", "-"))
+    plain = _DRESSING.sub("", _EMPTY_ROW.sub("", text).strip().replace("\N{MINUS SIGN}", "-"))
     if re.search(r"\d,\d", plain) and re.search(r"\d[\s;]+[-+\d]", plain):
         raise InputError(f"In --state {text[:60]!r}, a comma could be a decimal mark. Write decimals with a point.")
     if "..." in plain:

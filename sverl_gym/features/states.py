@@ -144,7 +144,9 @@ def _spelling(label: Any) -> str:
 
 def _places(names: list[str], labels: list[Any]) -> list[list[int]]:
     """Where each name is among the labels: as it is or, failing that, in another case or with spaces."""
-    exact, loose, known = defaultdict(list), defaultdict(list), set(names)
+    exact: dict[str, list[int]] = defaultdict(list)
+    loose: dict[str, list[int]] = defaultdict(list)
+    known = set(names)
     for place, label in enumerate(labels):
         (exact[label] if label in known else loose[_spelling(label)]).append(place)
     alike = Counter(map(_spelling, names))

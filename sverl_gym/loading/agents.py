@@ -107,9 +107,9 @@ def _single_env(
 def _vectorised(env: Any, run: Run, statistics: Statistics | None) -> Any:
     """The env under the `VecEnv` wrappers of training, in the order that RL Zoo gives them."""
     if isinstance(env, VecEnv):
-        stacks_early, stacks_late = [], run.frame_stack and not is_vecenv_wrapped(env, VecFrameStack)
+        stacks_early, stacks_late = [], run.frame_stack > 0 and not is_vecenv_wrapped(env, VecFrameStack)
     else:
-        stacks_early, stacks_late, single = wrappers.frame_stacks(run.vec_wrappers), run.frame_stack, env
+        stacks_early, stacks_late, single = wrappers.frame_stacks(run.vec_wrappers), run.frame_stack > 0, env
         if not (stacks_early or statistics or stacks_late):
             return env
         env = DummyVecEnv([lambda: single])

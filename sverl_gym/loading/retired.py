@@ -62,7 +62,7 @@ def changes(env_id: str, kwargs: dict[str, Any], statistics: Statistics | None, 
     """The changes for an agent that was trained on this env. One that still exists needs none."""
     if registry.successor(env_id) == env_id:
         return Changes()
-    constants, evidence = statistics and statistics.constants(), "never varied in training"
+    constants, evidence = statistics.constants() if statistics else None, "never varied in training"
     if constants is None:
         constants, evidence = _silent_contacts(env_id, kwargs, saved), "were contact forces of zero as training ended"
     if not (count := np.count_nonzero(~np.isnan(constants))):

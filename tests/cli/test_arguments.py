@@ -41,7 +41,8 @@ def test_nested_states_and_files(tmp_path):
     np.save(tmp_path / "state.npy", STATE)
     np.savetxt(tmp_path / "state.txt", STATE)
     (tmp_path / "state.json").write_text(str(STATE), encoding="utf-8-sig")
-    for name in ("state.npy", "state.txt", "state.json"):
+    (tmp_path / "state.csv").write_text("-0.5,0,0.001,-2\n,,,\n,,,\n")
+    for name in ("state.npy", "state.txt", "state.json", "state.csv"):
         assert list(parse_state(str(tmp_path / name))) == STATE
 
 
