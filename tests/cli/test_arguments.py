@@ -23,6 +23,7 @@ STATE = [-0.5, 0.0, 1e-3, -2.0]
         [str(np.array(STATE))],
         [repr(np.array(STATE, np.float32))],
         [repr(list(np.array(STATE)))],
+        [repr(tuple(np.array(STATE)))],
         ["tensor([-0.5000,  0.0000,\n  0.0010, -2.0000])"],
     ],
 )
@@ -40,7 +41,8 @@ def test_nested_states_and_files(tmp_path):
     np.save(tmp_path / "state.npy", STATE)
     np.savetxt(tmp_path / "state.txt", STATE)
     (tmp_path / "state.json").write_text(str(STATE), encoding="utf-8-sig")
-    for name in ("state.npy", "state.txt", "state.json"):
+    (tmp_path / "state.csv").write_text("-0.5,0,0.001,-2\n,,,\n,,,\n")
+    for name in ("state.npy", "state.txt", "state.json", "state.csv"):
         assert list(parse_state(str(tmp_path / name))) == STATE
 
 
@@ -49,6 +51,9 @@ def test_nested_states_and_files(tmp_path):
     [
         ("0,1 0,2", "decimal mark"),
         ("0,1;0,2", "decimal mark"),
+        ("0,(1.5),2", "accountants.*-1.5 or 1.5"),
+        ("(1.5)", "accountants"),
+        ("0\t( .5 )", "accountants"),
         ("left", "not an observation"),
         ("", "not an observation"),
         ("0,nan", "finite"),
