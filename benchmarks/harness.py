@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import sverl_gym as sv
+
 T = TypeVar("T")
 Curves = Mapping[str, tuple[Sequence[float], Sequence[float]]]
 
@@ -55,7 +57,6 @@ class Pretrained:
 
 def shared_agents(settings: Settings, *names: str) -> Iterator[Pretrained]:
     """The agents of `--agents` whose folder starts with one of `names` (all, without names), each with its env."""
-    from sverl_gym.cli.loading import load_agent
 
     if settings.agents is None:
         print("Pretrained agents are left out: pass --agents to include them.")
@@ -63,7 +64,7 @@ def shared_agents(settings: Settings, *names: str) -> Iterator[Pretrained]:
     for entry in json.loads((settings.agents / "index.json").read_text("utf-8")):
         if entry["folder"].startswith(names or ""):
             folder = settings.agents / entry["folder"]
-            agent, env = load_agent(
+            agent, env = sv.load(
                 folder / "model.zip",
                 entry["env_id"],
                 env_kwargs=entry["env_kwargs"],

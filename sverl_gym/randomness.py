@@ -8,11 +8,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from sverl_gym.errors import InputError
 
 # The legacy generator is the global one that users' envs and agents draw from, so it is the one to guard.
 _NUMPY_GLOBAL = np.random.mtrand._rand
+_in_use: list[Any] = []
+_spares: list[Any] = []
 
 
 def resolve_seed(seed: int | None) -> int:
@@ -77,7 +80,11 @@ def set_global_state(state: tuple[Any, Any]) -> None:
 def private_globals(seed: int) -> Iterator[None]:
     """Seed Python's, NumPy's and torch's global generators for a block, and put them back after it."""
     torch = sys.modules.get("torch")
-    before, torch_before = global_state(), torch and torch.get_rng_state()
+    python, torch_state, outer = random.getstate(), torch and torch.get_rng_state(), get_bit_generator()
+    # Swapping NumPy's bit generator is quick, but drops a cached normal draw, which the caller's own may hold.
+    numpy = None if any(outer is one for one in _in_use) else _NUMPY_GLOBAL.get_state(legacy=False)
+    _in_use.append(own := _spares.pop() if _spares else np.random.MT19937(0))
+    set_bit_generator(own)
     random.seed(seed)
     _NUMPY_GLOBAL.seed(seed % 2**32)
     if torch:
@@ -85,6 +92,11 @@ def private_globals(seed: int) -> Iterator[None]:
     try:
         yield
     finally:
-        set_global_state(before)
+        random.setstate(python)
+        set_bit_generator(outer)
+        _in_use.remove(own)
+        _spares.append(own)
+        if numpy:
+            _NUMPY_GLOBAL.set_state(numpy)
         if torch:
-            torch.set_rng_state(torch_before)
+            torch.set_rng_state(torch_state)

@@ -125,6 +125,10 @@ class Layout:
             rows[:, leaf.columns] = leaf.flatten([leaf.pick(o) for o in observations] if leaf.path else observations)
         return rows
 
+    def encode_batch(self, batch: Any) -> np.ndarray:
+        """One batched observation, as a vector env returns it, as rows."""
+        return np.concatenate([leaf.flatten(leaf.pick(batch)) for leaf in self.leaves], axis=1).astype(self.dtype)
+
     def decode(self, row: np.ndarray) -> Any:
         """A row as the env would return it."""
         return self.decode_each(row[None])[0]

@@ -20,9 +20,11 @@ from sverl_gym.policy import Policy
 from sverl_gym.rollouts.occupancy import Episodes, play_episodes
 from sverl_gym.rollouts.world import Profile, Restore, World
 from sverl_gym.simulator import Copies
+from sverl_gym.simulator.batches import Batches
 from sverl_gym.simulator.fleet import CartPoleFleet
 from sverl_gym.simulator.freezing import freeze
 from sverl_gym.simulator.generators import generators
+from sverl_gym.simulator.lanes import FirstLane
 from sverl_gym.simulator.stack import env_name, is_stock
 from sverl_gym.simulator.vec_envs import plain_env
 
@@ -88,6 +90,8 @@ def examine(subject: Subject, features: Features, actions: Actions, policy: Poli
         replace(profile, judge=judge, simulator=route.words, needs_statistics=route.words == WITH_STATISTICS),
     )
     world = _with_restoring(_with_history(world, route, transcript, subject), transcript, subject)
+    if isinstance(subject.template, FirstLane):
+        world = _as_batches(world, subject.template)
     with closing(world.simulator):
         return replace(world, profile=replace(world.profile, jitter=_needs_jitter(world))), transcript.step_seconds
 
@@ -154,6 +158,14 @@ def _with_restoring(world: World, transcript: Transcript, subject: Subject) -> W
             clock=clock,
         )
     return replace(world, simulator=copies, profile=profile)
+
+
+def _as_batches(world: World, lane: FirstLane) -> World:
+    """What was found for the first lane holds for a vector env, but each lane has to play its way to a start."""
+    words = f"{world.profile.simulator}, of a vector env with {lane.vector.num_envs} lanes"
+    clock = world.profile.clock or (None if lane.has_time_limits else "A batched env keeps its own clocks")
+    profile = replace(world.profile, simulator=words, restore="played from a reset", clock=clock)
+    return replace(world, simulator=Batches(world.copies, lane.vector.num_envs), profile=profile)
 
 
 def _sharing_arrays(copies: Copies, episodes: list[Episode]) -> Copies:

@@ -114,7 +114,9 @@ def roll_out(world: World, model: Conditional | Expecting | None, starts: Sequen
     # A rollout that has to play its way to its start is begun again if the episode ends before it gets there.
     for attempt in range(_MOST_RESETS):
         again = replace(plan, seed=derive_seed(plan.seed, "again", attempt)) if attempt else plan
-        seeds = np.random.default_rng(derive_seed(again.seed, "envs")).integers(2**62, size=len(starts))
+        seeds = np.random.default_rng(derive_seed(again.seed, "envs")).integers(2**31, size=len(starts))
+        if world.simulator.long_lived:  # it may be going through its levels, which must not fall to coalitions in order
+            waiting = np.random.default_rng(again.seed).permutation(waiting)
         for first in range(0, len(waiting), most):
             _Batch(world, model, again, waiting[first : first + most], played, history).play(starts, seeds)
             if not played.complete:

@@ -60,7 +60,7 @@ class World:
     def copies(self) -> Copies:
         """The simulator, for work that needs single envs."""
         simulator: Any = self.simulator
-        return simulator if isinstance(simulator, Copies) else simulator.refuse_single_envs()
+        return simulator if isinstance(simulator, Copies) else simulator.copies
 
     @property
     def most_lanes(self) -> int:

@@ -117,7 +117,7 @@ class EnvFleet:
     """Steps each env in turn."""
 
     def __init__(self, envs: Sequence[gym.Env], rows: np.ndarray, layout: Layout, masks: bool) -> None:
-        self.rows, self._layout, self._envs = rows, layout, list(envs)
+        self.rows, self._layout, self.envs = rows, layout, list(envs)
         self._steps = [env.step for env in envs]
         self._masks = [method for env in envs if masks and (method := mask_method(env))]
         self._overtime: dict[int, int] = {}
@@ -140,20 +140,18 @@ class EnvFleet:
 
     def keep(self, running: np.ndarray) -> None:
         flags = running.tolist()
-        self._envs, self._steps = list(compress(self._envs, flags)), list(compress(self._steps, flags))
+        self.envs, self._steps = list(compress(self.envs, flags)), list(compress(self._steps, flags))
         self._masks = list(compress(self._masks, flags))
 
     def restart_time_limits(self, lanes: np.ndarray) -> None:
         for lane in lanes.tolist():
-            for limit in time_limits(self._envs[lane]):
+            for limit in time_limits(self.envs[lane]):
                 self._overtime[id(limit)] = limit._max_episode_steps - limit._elapsed_steps
                 limit._elapsed_steps = 0
 
     def _outran_its_data(self, lane: int, error: Exception) -> bool:
         """With its time limit restarted, an episode can run off the end of a series. It ends there."""
-        late = (
-            limit._elapsed_steps >= self._overtime.get(id(limit), np.inf) for limit in time_limits(self._envs[lane])
-        )
+        late = (limit._elapsed_steps >= self._overtime.get(id(limit), np.inf) for limit in time_limits(self.envs[lane]))
         return isinstance(error, LookupError | StopIteration) and any(late)
 
 

@@ -3,9 +3,8 @@
 import copy
 import copyreg
 import inspect
-import io
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +17,7 @@ lazy import pygame
 from sverl_gym.copying import Frozen, Part, Writer, address, is_generator, placing, seeded, view_of
 from sverl_gym.errors import RestoreError
 from sverl_gym.features.tracing import layers
-from sverl_gym.pickling import Pickler, identity
+from sverl_gym.pickling import identity
 from sverl_gym.simulator.stack import (
     env_name,
     is_left_out,
@@ -88,31 +87,39 @@ def freeze_as_new(
 
 
 def fingerprints(env: gym.Env) -> dict[tuple[int, str], int | None]:
-    """A hash of each attribute, by the depth of its layer and its name. Generators count as equal, and so does
-    whatever cannot be pickled."""
+    """A hash of each attribute, by the depth of its layer and its name."""
+    stack = layers(env)
     return {
-        (depth, name): fingerprint(value)
-        for depth, layer in enumerate(layers(env))
+        (depth, name): fingerprint(value, stack)
+        for depth, layer in enumerate(stack)
         for name, value in vars(layer).items()
         if name not in ("env", "_np_random", "_np_random_seed", "_cached_spec") and not isinstance(value, gym.Space)
     }
 
 
-def fingerprint(value: Any) -> int | None:
+def fingerprint(value: Any, apart: Sequence[Any] = ()) -> int | None:
+    """A hash of a value, or None if it cannot be pickled. Generators count as equal, and so do the objects `apart`."""
+    if type(value) in (int, float, bool, str):
+        return hash(repr(value))
     try:
-        pickler = _Fingerprinter(file := io.BytesIO())
-        pickler.dump(value)
+        writer = _Fingerprinter(apart)
+        writer.dump(value)
     except _CANNOT_PICKLE:
         return None
-    return hash(file.getvalue())
+    return hash(writer.file.getvalue())
 
 
-class _Fingerprinter(Pickler):
-    def persistent_id(self, value: Any) -> str | None:
+class _Fingerprinter(Writer):
+    def __init__(self, apart: Sequence[Any]) -> None:
+        super().__init__()
+        self._apart = set(map(id, apart))
+
+    def persistent_id(self, value: Any) -> Any:
         if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
             return f"{value.shape}{hash(value.tobytes())}"
-        apart = isinstance(value, gym.Env | gym.Space | type | EnvSpec) or is_generator(value)
-        return "" if apart or (package(value) == "pygame" and type(value).__name__ != "Rect") else None
+        drawing = package(value) == "pygame" and type(value).__name__ != "Rect"
+        apart = id(value) in self._apart or isinstance(value, gym.Space | type | EnvSpec) or is_generator(value)
+        return "" if apart or drawing else None
 
 
 class _EnvWriter(Writer):
@@ -156,6 +163,8 @@ class _EnvWriter(Writer):
         if isinstance(value, gym.Wrapper) and is_left_out(value) and not (self.statistics and keeps_statistics(value)):
             # A wrapper outside it may have written its spaces here, as TimeFeatureWrapper does.
             return _in_place_of_wrapper, (value.env, value._observation_space, value._action_space)
+        if isinstance(value, gym.vector.SyncVectorEnv):  # the functions that made its envs may hold anything
+            return copyreg.__newobj__, (type(value),), vars(value) | {"env_fns": None}, None, None, _set_attributes  # type: ignore[attr-defined]
         if value is self.base and self.maker:
             return _construct, self.maker, self._settings(), None, None, _apply_settings
         if _is_surface(value):
@@ -200,7 +209,9 @@ class _EnvWriter(Writer):
             state |= {"results_writer": None, "allow_early_resets": True}
         if "render_mode" in state:
             state["render_mode"] = self._render_mode(value)
-        if (value is self.base or isinstance(value, gym.Space)) and state.get("_np_random") is None:
+        if (
+            value is self.base or isinstance(value, gym.Space) or getattr(value, "unwrapped", None) is value
+        ) and state.get("_np_random") is None:
             state["_np_random"] = seeded(_UNUSED, None, 0)
         return state
 
@@ -248,6 +259,8 @@ def _is_surface(value: Any) -> bool:
 
 def _maker(base: Any, factory: Factory | None) -> tuple | None:
     """A call that builds the inner env anew, as `(function, arguments, keywords)`."""
+    if package(base) == "sverl_gym":  # a lane of a vector env
+        return None
     if factory:
         return factory, (), {}
     if base.spec and (creator := base.spec.entry_point):

@@ -113,8 +113,8 @@ def kept_layers(env: gym.Env) -> tuple[str, ...]:
 
 
 def env_name(env: gym.Env) -> str:
-    base = env.unwrapped
-    return base.spec.id if base.spec else type(base).__name__
+    base: Any = env.unwrapped
+    return base.spec.id if base.spec else base.name if package(base) == "sverl_gym" else type(base).__name__
 
 
 def read_reward(env: gym.Env, reward: Any) -> float:
@@ -124,7 +124,7 @@ def read_reward(env: gym.Env, reward: Any) -> float:
     except TypeError, ValueError:
         raise InputError(
             f"{env_name(env)} returned the reward {reprlib.repr(reward)}, and a return needs one number a step. "
-            "Combine its parts with a wrapper, as in gymnasium.wrappers.TransformReward(env, lambda parts: weights @ parts)."
+            "Combine its parts, as in gymnasium.wrappers.TransformReward(env, lambda parts: weights @ parts)."
         ) from None
     if not math.isfinite(number):
         raise InputError(f"{env_name(env)} returned a reward of NaN or infinity. Rewards must be finite.")

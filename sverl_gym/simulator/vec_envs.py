@@ -14,6 +14,7 @@ from sverl_gym.errors import InputError, RestoreError
 from sverl_gym.features.tracing import layers
 from sverl_gym.pickling import dumps
 from sverl_gym.simulator.freezing import freeze_for_reset
+from sverl_gym.simulator.lanes import single_env
 from sverl_gym.simulator.stack import raw_rewards
 
 _PASSIVE = ("VecMonitor", "VecCheckNan", "VecVideoRecorder")
@@ -23,12 +24,13 @@ def plain_env(env: Any) -> gym.Env:
     """A `gym.Env` as it is, or a view of a VecEnv's first env as it stands now. The view must not be stepped."""
     if isinstance(env, gym.Env):
         return env
+    if isinstance(env, gym.vector.VectorEnv):
+        return single_env(env, _members(env.unwrapped))
     vec = sys.modules.get("stable_baselines3.common.vec_env")
     if vec is None or not isinstance(env, vec.VecEnv):
-        hint = " For a Gymnasium vector env, pass one of its envs." if isinstance(env, gym.vector.VectorEnv) else ""
         raise InputError(
-            f"env is a {type(env).__name__}. Pass a gymnasium.Env, its id, a function that makes one, or the SB3 "
-            f"VecEnv that the agent was trained on. The order of the arguments is agent, env.{hint}"
+            f"env is a {type(env).__name__}. Pass a gymnasium.Env, its id, a function that makes one, a vector "
+            "env, or the SB3 VecEnv that the agent was trained on. The order of the arguments is agent, env."
         )
     if isinstance(env, vec.DummyVecEnv):
         return env.envs[0]
@@ -235,10 +237,21 @@ def _join(frames: np.ndarray, frame: Any, axis: int, shift: bool) -> np.ndarray:
 def _fetch(source: Any) -> gym.Env:
     """A copy of a SubprocVecEnv's first env. `get_attr` would pickle it, which loses state or kills the process."""
     source.set_attr(_Courier.NAME, _Courier(), indices=0)
-    reply = pickle.loads(source.env_method(_Courier.NAME, indices=0)[0])
-    if isinstance(reply, RestoreError):
-        raise reply
-    return reply.thaw()
+    return _delivered(source.env_method(_Courier.NAME, indices=0)[0])
+
+
+def _members(vector: gym.vector.VectorEnv) -> list[gym.Env] | None:
+    """The envs of a sync vector env, or copies of those of an async one."""
+    if isinstance(vector, gym.vector.AsyncVectorEnv):
+        vector.set_attr(_Courier.NAME, _Courier())
+        return list(map(_delivered, vector.call(_Courier.NAME)))
+    return list(vector.envs) if isinstance(vector, gym.vector.SyncVectorEnv) else None
+
+
+def _delivered(reply: bytes) -> gym.Env:
+    if isinstance(frozen := pickle.loads(reply), RestoreError):
+        raise frozen
+    return frozen.thaw()
 
 
 class _Courier:

@@ -180,7 +180,7 @@ def test_an_episode_that_reads_a_series_is_not_run_off_its_end():
     assert full_value(Series(), 25, bare=False) == 5
     overall = sv.explain(forward, Series(), budget=5_000, **QUICK)
     assert abs(overall.full_value - 15.5) <= 4.5 * overall.full_stderr
-    assert "series" in overall.notes[0]
+    assert "runs on" in overall.notes[0]
 
 
 def test_a_recording_inside_a_normaliser_is_repeated_although_the_env_draws_globally():

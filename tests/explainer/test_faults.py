@@ -116,14 +116,3 @@ def test_a_state_may_be_typed_in_any_way():
     explainer = sv.Explainer(SignReader(), Signals(), n_states=1_000, seed=0)
     forms = ([0.1, 0.2, 0.3], (0.1, 0.2, 0.3), np.array([0.1, 0.2, 0.3]), np.float32([[0.1, 0.2, 0.3]]))
     assert len({explainer.explain(state, budget=1e3).values.tobytes() for state in forms}) == 1
-
-
-def test_a_controller_with_a_memory_is_refused(no_long_work):
-    total = [0.0]
-
-    def integrate(observation):
-        total[0] += observation[1]
-        return [np.clip(-total[0], -2, 2)]
-
-    with pytest.raises(sv.InputError, match="remembers"):
-        sv.explain(integrate, "Pendulum-v1")

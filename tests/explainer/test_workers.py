@@ -18,7 +18,7 @@ from distributed import Client, LocalCluster
 
 import sverl_agents
 import sverl_gym as sv
-from sverl_gym import workers
+from sverl_gym import run, workers
 from sverl_gym.workers import Broadcast, Workers
 from tests.toys import Signals, SignReader
 
@@ -59,7 +59,7 @@ def test_a_fresh_seed_is_recorded():
 
 
 def test_the_callers_env_and_generators_carry_on_as_if_nothing_had_happened():
-    def run(interrupt):
+    def carry_on(interrupt):
         np.random.seed(0), random.seed(0), torch.manual_seed(0)  # noqa: NPY002
         env = gym.make("FrozenLake8x8-v1")
         state, _ = env.reset(seed=0)
@@ -70,7 +70,7 @@ def test_the_callers_env_and_generators_carry_on_as_if_nothing_had_happened():
         future = [env.step(env.action_space.sample())[:4] for _ in range(10)]
         return future, np.random.rand(), random.random(), torch.rand(1).item(), torch.get_num_threads()  # noqa: NPY002
 
-    assert run(True) == run(False)
+    assert carry_on(True) == carry_on(False)
 
 
 def fail(task):
@@ -160,8 +160,8 @@ def test_a_bar_shows_on_long_work_only(capsys, monkeypatch):
         sv.explain(SignReader(), Signals(), n_states=500, budget=2_000, n_jobs=1, **options)
         return capsys.readouterr().err
 
-    monkeypatch.setattr(workers, "_SECONDS_BEFORE_A_BAR", 10**6)
+    monkeypatch.setattr(run, "_SECONDS_BEFORE_A_BAR", 10**6)
     assert explain() == ""
-    monkeypatch.setattr(workers, "_SECONDS_BEFORE_A_BAR", 0)
-    assert "Explaining" in explain()
+    monkeypatch.setattr(run, "_SECONDS_BEFORE_A_BAR", 0)
+    assert "Playing episodes" in explain()
     assert explain(progress=False) == ""

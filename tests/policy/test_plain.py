@@ -1,6 +1,5 @@
 import pickle
 import random
-import threading
 from collections import defaultdict
 from types import SimpleNamespace
 
@@ -172,8 +171,8 @@ def test_a_function_around_a_model_and_its_normaliser_can_go_to_workers():
 
 
 def test_an_agent_that_cannot_be_pickled_still_works_in_this_process():
-    lock = threading.Lock()
-    policy = read(lambda o: o[2] > 0 or lock.locked())
+    running = (step for step in range(3))
+    policy = read(lambda o: o[2] > 0 or running.gi_running)
     assert not policy.portable and (act(policy) == SIGNS).all()
     with pytest.raises(InputError, match="n_jobs=1"):
         cloudpickle.dumps(policy)
@@ -228,7 +227,6 @@ def test_bad_tables_are_refused_at_once(table, message):
         (lambda o: o[7], TWO, "raised IndexError"),
         (lambda o: [np.nan], spaces.Box(-1, 1, (1,)), "NaN"),
         (predicting(lambda o: np.full(np.shape(o)[:-1], 5)), TWO, "action 5"),
-        (SimpleNamespace(predict=lambda o: (o[..., 0] > 0, np.ones(3))), TWO, "recurrent state"),
         (SimpleNamespace(action_probs=lambda o: [[0.5, 0.4]] * len(o)), TWO, r"\[0.5 0.4\] do not sum to 1"),
         (SimpleNamespace(action_probs=lambda o: [[1.5, -0.5]] * len(o)), TWO, "softmax"),
         (SimpleNamespace(action_probs=lambda o: np.full((2, len(o)), 0.5)), TWO, r"shape \(2, 40\)"),

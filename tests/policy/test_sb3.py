@@ -199,10 +199,10 @@ def test_observations_of_every_kind_reach_the_network_as_in_predict(kind, space)
     np.testing.assert_allclose(policy.outputs(rows), expected, atol=1e-4)
 
 
-def test_a_discrete_spaces_start_is_added():
+def test_a_discrete_spaces_start_is_not_added_as_sb3_never_adds_it():
     model = build("PPO", spaces.Discrete(3, start=-1))
     policy, rows = read(model)
-    np.testing.assert_array_equal(act(policy, rows), model.predict(rows, deterministic=True)[0] - 1)
+    np.testing.assert_array_equal(act(policy, rows), model.predict(rows, deterministic=True)[0])
 
 
 def test_an_override_is_obeyed_even_where_probes_would_miss_it():

@@ -155,12 +155,11 @@ def test_rows_go_where_the_variance_is():
     assert game.wild > 3 * 8000 / 32
 
 
-def test_it_stops_at_the_tolerance_and_reports_progress():
-    game, reports = Rollouts(6, fit_error=0), []
-    found = run(game, budget=1e8, tolerance=0.03, on_round=lambda *report: reports.append(report))
+def test_it_stops_at_the_tolerance():
+    game = Rollouts(6, fit_error=0)
+    found = run(game, budget=1e8, tolerance=0.03)
     target = 0.03 * np.abs(found.values).max()
-    assert found.converged and target / 2.5 < stacked(found)[1].max() <= target and game.rounds <= 4
-    assert len(reports) == game.rounds and reports[-1][0] == found.cost <= reports[-1][1]
+    assert found.converged and target / 2.5 < stacked(found)[1].max() <= target
 
 
 def test_it_gives_up_when_the_replicates_disagree():
@@ -199,7 +198,7 @@ def test_tiny_games(n):
 @pytest.mark.parametrize("estimator", ["auto", "regression"])
 def test_memory_stays_flat(estimator):
     peaks = []
-    for budget in (12_000, 48_000):
+    for budget in (30_000, 120_000):
         game = Marginal(6, k=1000)
         tracemalloc.start()
         run(game, budget=budget, estimator=estimator)

@@ -37,7 +37,7 @@ class Recording:
         self.n_players, self.n_replicates = n_players, n_replicates
         self.rounds, self.spent, self.rows, self.largest = 0, 0.0, 0, 0
 
-    def play(self, requests):
+    def play(self, requests, planned=0):
         self.rounds += 1
         return [self._answer(request) for request in requests]
 

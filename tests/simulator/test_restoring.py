@@ -1,6 +1,7 @@
 import copy
 import random
-import threading
+import sqlite3
+from contextlib import closing
 
 import gymnasium as gym
 import numpy as np
@@ -13,8 +14,8 @@ from stable_baselines3.common.monitor import Monitor
 import sverl_gym as sv
 from sverl_gym.explainer.locating import Locator
 from sverl_gym.features.tracing import layers
+from sverl_gym.simulator import Start
 from sverl_gym.simulator.freezing import freeze
-from sverl_gym.simulator.probing import side_by_side
 from tests.toys import Signals
 
 FAMILIES = {
@@ -35,14 +36,16 @@ def problem_of(env):
     space = copy.deepcopy(env.action_space)
     space.seed(0)
     action = space.sample()
-    return sv.Explainer(lambda observation: action, env, seed=0, n_jobs=1)._problem
+    problem = sv.Explainer(lambda observation: action, env, seed=0, n_jobs=1)._problem
+    problem.examine()
+    return problem
 
 
 def restored(env, state, seed=0):
     problem = problem_of(env)
     locator = Locator(problem)
     (start,) = locator.starts(locator.read(state)).starts
-    return problem.simulator.open(start, seed), problem.layout
+    return problem.world.copies.restore(start, seed)[0], problem.layout
 
 
 def play(env, steps, seed):
@@ -57,8 +60,13 @@ def play(env, steps, seed):
 
 def assert_same_future(env, twin, layout, slack=0.0):
     twin.np_random.bit_generator.state = env.np_random.bit_generator.state
-    ours, theirs = side_by_side([env, twin], [env.action_space.sample() for _ in range(15)], layout)
-    np.testing.assert_allclose(theirs, ours, rtol=0, atol=slack)
+    for _ in range(15):
+        action = env.action_space.sample()
+        steps = [one.step(copy.deepcopy(action)) for one in (env, twin)]
+        ours, theirs = ([*layout.encode(step[0]), step[1], step[2]] for step in steps)
+        np.testing.assert_allclose(theirs, ours, rtol=0, atol=slack)
+        if any(steps[0][2:4]):
+            break
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -149,7 +157,7 @@ def test_any_stack_of_wrappers_is_restored(names, steps):
 
 
 def test_a_wrapper_with_a_memory_rules_out_setting_the_state():
-    assert problem_of(wrappers.StickyAction(gym.make("CartPole-v1"), 0.1)).simulator.placement is None
+    assert problem_of(wrappers.StickyAction(gym.make("CartPole-v1"), 0.1)).world.copies.placement is None
 
 
 def test_copies_write_no_logs(tmp_path):
@@ -183,29 +191,19 @@ def test_each_rollout_has_its_own_repeatable_randomness(make):
     assert not np.array_equal(first, other)
 
 
-ELSEWHERE = np.random.default_rng()
-
-
-class Uncontrolled(Signals):
-    def noise(self, size):
-        return ELSEWHERE.standard_normal(size)
-
-
-def test_a_generator_that_cannot_be_controlled_is_refused():
-    with pytest.raises(sv.RestoreError, match="generator that cannot be controlled"):
-        sv.check(lambda observation: 0, Uncontrolled())
-
-
-class Locked(Signals):
+class Connected(Signals):
     def __init__(self):
         super().__init__()
-        self.lock = threading.Lock()
+        self.connection = sqlite3.connect(":memory:")
+
+    def close(self):
+        self.connection.close()
 
 
 def test_an_env_that_cannot_be_copied_needs_a_factory():
-    with pytest.raises(sv.RestoreError, match="function that makes the env"):
-        sv.check(lambda observation: 0, Locked())
-    assert sv.check(lambda observation: 0, Locked).restore == "replay"
+    with closing(Connected()) as env, pytest.raises(sv.RestoreError, match="function that makes the env"):
+        sv.check(lambda observation: 0, env)
+    assert sv.check(lambda observation: 0, Connected).restore == "replay"
 
 
 class Forgetful(Signals):
@@ -233,7 +231,7 @@ class Prices(Signals):
 @pytest.mark.parametrize("writes", [False, True])
 def test_large_arrays_are_shared_only_if_they_are_never_written(writes):
     env = Prices(writes)
-    simulator = problem_of(env).simulator
+    simulator = problem_of(env).world.copies
     assert np.shares_memory(simulator.new().history, simulator.new().history) != writes
     assert not np.shares_memory(simulator.new().history, env.history)
 
@@ -254,20 +252,23 @@ def test_an_env_that_goes_through_its_levels_in_turn_shows_them_all():
     assert np.bincount(rows[:, 0].astype(int)) / len(rows) == pytest.approx([1 / 3] * 3, abs=0.1)
 
 
-def remaining_steps(env):
-    return next(step for step in range(1, 1000) if any(env.step(env.action_space.sample())[2:4]))
+def steps_left(env, played, action):
+    """The steps that a return counts from a snapshot."""
+    env = wrappers.TransformReward(env, lambda reward: 1.0)
+    state = sv.snapshot(env, play(env, played, seed=0))
+    result = sv.explain(lambda seen: action, env, state, scope=2, n_states=800, budget=20_000, seed=0, n_jobs=1)
+    return result.full_value, " ".join(result.notes)
 
 
-@pytest.mark.parametrize("make", [lambda: Signals(steps=30), lambda: wrappers.TimeLimit(Signals(steps=10**9), 30)])
-def test_the_clock_restarts_at_the_explained_state(make):
-    env = make()
-    assert remaining_steps(restored(env, sv.snapshot(env, play(env, 12, seed=0)))[0]) == 30
-    assert problem_of(env).simulator.clocks.limit == 30
+def test_a_time_limit_restarts_at_the_explained_state_and_no_other_clock_does():
+    assert steps_left(wrappers.TimeLimit(Signals(steps=10**9), 30), 12, 0)[0] == 30
+    left, notes = steps_left(Signals(steps=30), 12, 0)
+    assert left == 18 and "own count of steps (t) runs on" in notes
 
 
 def test_the_clock_runs_on_where_the_agent_can_see_it():
-    env = wrappers.TimeAwareObservation(gym.make("Pendulum-v1"))
-    assert remaining_steps(restored(env, sv.snapshot(env, play(env, 150, seed=0)))[0]) == 50
+    left, notes = steps_left(wrappers.TimeAwareObservation(gym.make("Pendulum-v1")), 150, np.zeros(1, "f"))
+    assert left == 50 and "part of the observation" in notes
 
 
 def test_normalisers_stop_learning_and_rewards_are_raw():
@@ -284,9 +285,9 @@ def test_the_vector_cartpole_is_used_only_for_the_real_one():
     plain, heavy = gym.make("CartPole-v1"), gym.make("CartPole-v1")
     heavy.unwrapped.gravity = 20.0
     for env, native in [(plain, True), (heavy, True), (WRAPPERS["closure"](plain), False)]:
-        simulator = problem_of(env).simulator
-        scalar, lane = simulator.begin(3)[0], simulator.begin(3)[0]
-        fleet = simulator.fleet([lane])
-        assert (type(fleet).__name__ == "CartPoleFleet") == native
-        for action in (0, 1, 1, 0):
-            np.testing.assert_allclose(fleet.step(np.array([action]))[0][0], scalar.step(action)[0], rtol=1e-6)
+        simulator = problem_of(env).world.copies
+        env.reset(seed=3)
+        with simulator.open([Start()], [3]) as fleet:
+            assert (type(fleet).__name__ == "CartPoleFleet") == native
+            for action in (0, 1, 1, 0):
+                np.testing.assert_allclose(fleet.step(np.array([action]))[0][0], env.step(action)[0], rtol=1e-6)
