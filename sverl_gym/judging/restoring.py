@@ -5,6 +5,7 @@ Everything here is tried on copies that the plain loop has already borne out.
 
 import pickle
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -166,9 +167,8 @@ class Survey:
         if callable(getattr(base, "start_from", None)):
             placement = replace(placement, hidden_state=getattr(base, "hidden_state", False) is True)
         elif attribute := "state" if gymnasium_name(base) in FROM_ANGLES else self._state_attribute(placement):
-            placement = replace(
-                placement, attribute=attribute, unseen_bounds=None if self.stock else self._unseen_bounds()
-            )
+            placement = replace(placement, attribute=attribute)
+            placement = placement if self.stock else replace(placement, clipped_at=self._clipped_at(placement))
         else:
             return None
         if placement.hidden_state:  # no side-by-side test is possible, so the wrappers must be known to keep out of it
@@ -195,10 +195,20 @@ class Survey:
                 varying |= {key for key, _ in state.items() ^ states[0].items()}
         return varying
 
-    def _unseen_bounds(self) -> np.ndarray:
-        columns, rows = self.copies.layout.columns, np.concatenate(self.rows)
-        bounds = np.array([columns.low, columns.high]).astype(rows.dtype if rows.dtype.kind == "f" else float)
-        return np.where(columns.discrete | (rows[:, None] == bounds).any(axis=0), np.nan, bounds)
+    def _clipped_at(self, placement: Placement) -> np.ndarray | None:
+        """The space's bounds, unless a state put beyond them is shown as it is."""
+        columns, point = self.copies.layout.columns, self.checkpoints[0]
+        bounds = np.where(columns.discrete, np.nan, [columns.low, columns.high])
+        bounds[np.abs(bounds) > 1e30] = np.nan
+        for bound, outwards in zip(bounds, (-1, 1), strict=True):
+            beyond = np.where(np.isnan(bound), point.row, bound + outwards * (1 + np.abs(bound)))
+            with suppress(Exception):  # the env may not expect such a state
+                env = placement.open(beyond, 0)
+                shown = self.copies.layout.encode(env.step(np.copy(point.script[0])[()])[0])
+                if self._reads_as(getattr(env.unwrapped, placement.attribute or ""), placement.units(shown)):
+                    continue
+            return bounds.astype(point.row.dtype if point.row.dtype.kind == "f" else float)
+        return None
 
     def _state_attribute(self, placement: Placement) -> str | None:
         """The attribute that equals the observation at every checkpoint."""

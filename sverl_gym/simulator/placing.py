@@ -34,12 +34,12 @@ class Placement:
     hidden_state: bool = False
     counters: tuple[str, ...] = ()
     """The env's own counts of steps. They only end episodes, and stand where a reset leaves them."""
-    unseen_bounds: np.ndarray | None = None
-    """`(2, n_columns)`: the space's bounds, or NaN where the state itself is known to stop there."""
+    clipped_at: np.ndarray | None = None
+    """`(2, n_columns)`: the readings at which the env may cut its observation off, or NaN."""
 
     def knows(self, rows: np.ndarray) -> bool:
         """False if a reading may have been clipped, and so does not tell the state."""
-        on_a_bound = self.unseen_bounds is not None and (rows[..., None, :] == self.unseen_bounds).any()
+        on_a_bound = self.clipped_at is not None and (rows[..., None, :] == self.clipped_at).any()
         return not on_a_bound and bool((np.abs(rows) < np.float32(self.units.clip)).all())
 
     def open(self, row: np.ndarray, seed: int) -> gym.Env:

@@ -12,6 +12,7 @@ from tests.toys import Balancer, Signals, SignReader, assert_near
 
 QUICK = {"seed": 0, "n_jobs": 1, "progress": False, "n_states": 8_000}
 STATE = [1.0, -0.5, 7.0]
+# Signals counts its own five steps, so from a typical moment of an episode three are left.
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +30,7 @@ def test_each_blind_step_costs_half_a_point(explainer, scope, blind_steps):
 
 @pytest.mark.parametrize("estimator", ["auto", "enumerate", "permutation", "regression"])
 def test_every_estimator_finds_the_overall_values(explainer, estimator):
-    assert_near(explainer.explain(estimator=estimator, budget=10_000), [2.5, 0, 0], base=2.5, full=5)
+    assert_near(explainer.explain(estimator=estimator, budget=10_000), [1.5, 0, 0], base=1.5, full=3)
 
 
 @settings(max_examples=8, deadline=None, derandomize=True)
@@ -50,7 +51,7 @@ def test_replayed_steps_count_against_the_budget():
     env.reset(seed=0)
     observation = [env.step(0)[0] for _ in range(20)][-1]
     explainer = sv.Explainer(lambda seen: int(seen[3] < -0.5) * 2, env, **QUICK | {"n_states": 1_000})
-    explainer.explain(observation, budget=4_000)
+    explainer.explain(observation, scope=2, budget=6_000)
     steps.clear()
     cost = explainer.explain(observation, budget=8_000).cost["env_steps"]
     assert cost <= 8_000
@@ -65,7 +66,8 @@ def test_many_states_at_once(explainer):
     assert list(result.action) == [1, 0]
 
 
-def test_an_agent_without_a_critic_is_valued_by_its_returns(explainer):
+def test_an_agent_without_a_critic_is_valued_by_its_returns():
+    explainer = sv.Explainer(SignReader(), gym.wrappers.TimeLimit(Signals(steps=np.inf, constants=1), 5), **QUICK)
     value = explainer.explain(STATE, kind="value")
     assert_near(value, [0, 0, 0], base=5, full=5, slack=1e-6)
     assert_near(explainer.explain(STATE, kind="q"), [[-0.5, 0.5], [0, 0], [0, 0]], full=[4, 5], slack=0.03)
@@ -73,22 +75,22 @@ def test_an_agent_without_a_critic_is_valued_by_its_returns(explainer):
 
 def test_twin_sensors_share_the_credit_and_stand_in_for_each_other():
     result = sv.explain(SignReader(), Signals(copies=1), effects=True, budget=40_000, **QUICK)
-    assert_near(result, [1.25, 1.25, 0], slack=0.06)
+    assert_near(result, [0.75, 0.75, 0], slack=0.036)
     assert result.effects.loss_alone == pytest.approx([0, 0, 0], abs=0.15)
-    assert result.effects.gain_alone == pytest.approx([2.5, 2.5, 0], abs=0.3)
+    assert result.effects.gain_alone == pytest.approx([1.5, 1.5, 0], abs=0.18)
     assert result.pairs()[0].relation == "redundant"
 
 
 def test_a_group_is_one_player():
     result = sv.explain(SignReader(), Signals(copies=1), features={"twins": [0, 1], "other": [2]}, **QUICK)
     assert result.feature_names == ("twins", "other")
-    assert_near(result, [2.5, 0])
+    assert_near(result, [1.5, 0])
 
 
 def test_the_surrogate_serves_performance_and_policy():
     explainer = sv.Explainer(SignReader(), Signals(width=2), conditional="surrogate", **QUICK | {"n_states": 3_000})
     assert explainer.explain([1, 0], kind="policy").values[:, 1] == pytest.approx([0.5, 0], abs=0.05)
-    assert explainer.explain(budget=10_000).values == pytest.approx([2.5, 0], abs=0.25)
+    assert explainer.explain(budget=10_000).values == pytest.approx([1.5, 0], abs=0.15)
 
 
 class Untouchable(Signals):
