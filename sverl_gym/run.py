@@ -164,13 +164,13 @@ class Run:
         left = min(self._seconds_to_go() + self.later_seconds, self.began + self.max_seconds - now)
         left = max(left, 0.05 * (now - self.began))
         passed, self._shown_at = now - self._shown_at, now
-        if self._stage.expected or self.later_seconds:
+        if planned := self._stage.expected or self.later_seconds:
             self._share += (1 - self._share) * passed / (passed + left)
         if self._bar is None and now > self.began + _SECONDS_BEFORE_A_BAR:
             self._bar = tqdm(total=1.0, desc=self._label, leave=False, miniters=0, bar_format="{l_bar}{bar}|{postfix}")
         if self._bar is not None:
             self._bar.set_description(self._label, refresh=False)
-            self._bar.set_postfix_str(f"{tqdm.format_interval(math.ceil(left))} left", refresh=False)
+            self._bar.set_postfix_str(f"{tqdm.format_interval(math.ceil(left))} left" if planned else "", refresh=False)
             self._bar.update(self._share - self._bar.n)
 
 

@@ -36,6 +36,21 @@ class Signals(gym.Env):
         return self.state.copy()
 
 
+def sign(observation):
+    return int(observation[0] > 0)
+
+
+def plain_return(agent, env, episodes):
+    """The mean return of a function, by a loop that shares no code with the library."""
+    total = 0.0
+    for seed in range(episodes):
+        observation, over = env.reset(seed=seed)[0], False
+        while not over:
+            observation, reward, terminated, truncated, _ = env.step(agent(observation))
+            total, over = total + reward, terminated or truncated
+    return total / episodes
+
+
 class SignReader:
     def action_probs(self, observations):
         return np.eye(2)[(np.asarray(observations)[:, 0] > 0).astype(int)]

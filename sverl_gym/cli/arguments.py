@@ -103,14 +103,16 @@ def _add_method(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="auto (default), empirical, mixture, neighbours, vae, surrogate or marginal",
     )
-    add("--estimator", metavar="NAME", help="auto (default), enumerate, permutation, regression or kernel")
+    add("--estimator", metavar="NAME", help="auto (default), enumerate, permutation, template, regression or kernel")
     add("--features", type=_features, help="keys, rows, a list of names such as a,b,c, or {'group': [0, 1], ...}")
     add("--budget", type=_count, metavar="N", help="most env steps in rollouts, or evaluations for other kinds")
     add("--tolerance", type=float, metavar="SHARE", help="stop at this standard error, as a share of the top value")
+    add("--max-seconds", type=float, metavar="S", help="stop then with the answer so far (default: 300; inf for none)")
     add("--n-states", type=_count, metavar="N", help="how many visited states to collect")
     add("--gamma", type=float, help="the discount (default: 1)")
     add("--horizon", type=_count, metavar="N", help="most steps counted in a return (default: the env's time limit)")
     add("--n-jobs", type=int, metavar="N", help="processes (default: all cores, once that pays)")
+    add("--max-envs", type=_count, metavar="N", help="most envs open at once, for heavy simulators")
     add("--device", help="where networks run, such as cuda (default: cpu)")
     add("--no-progress", action="store_const", const=False, dest="progress", help="show no progress bars")
 

@@ -4,6 +4,8 @@ import importlib
 import os
 import sys
 from argparse import Namespace
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +14,15 @@ lazy from matplotlib.figure import Figure
 import sverl_gym as sv
 from sverl_gym.cli import outputs
 from sverl_gym.cli.state_option import normalized, parse_state
-from sverl_gym.errors import InputError, RestoreError
+from sverl_gym.errors import InputError, RestoreError, TooLargeError
+from sverl_gym.explainer.options import ExplainerOptions, QuestionOptions
+from sverl_gym.results import Result
 lazy from sverl_agents import cartpole_ppo
 lazy from sverl_gym.cli.paper import run
 
-_EXPLAINER_OPTIONS = "method conditional features n_states gamma horizon deterministic seed n_jobs progress device"
-_QUESTION_OPTIONS = "kind scope start estimator budget tolerance effects"
+_EXPLAINER_OPTIONS = ExplainerOptions.__optional_keys__
+_QUESTION_OPTIONS = QuestionOptions.__optional_keys__ - _EXPLAINER_OPTIONS
+_NO_TIME = 1e-9
 
 DEMO_STATE = (0.0, 0.0, 0.1, 0.26)
 """The pole leans right and is falling. The agent recovers from a push to the right, but not from one to the left."""
@@ -37,21 +42,31 @@ def explain(arguments: Namespace) -> None:
             last = len(states) - 1
             raise InputError(f"--step is {arguments.step}, but the episode from this seed has steps 0 to {last}.")
         state = states[arguments.step]
-    if arguments.episode:
-        outputs.show(explainer.explain_episode(seed=arguments.seed, **question), paths)
-    elif arguments.select is not None:
-        outputs.show(explainer.select_features(keep=arguments.select), paths)
-    else:
-        try:
-            outputs.show(explainer.explain(state, **question), paths)
-        except RestoreError as error:
-            advice = " On the command line, use --seed and --step in place of --state." if arguments.state else ""
-            raise RestoreError(f"{error}{advice}") from error
+
+    def ask(**limit: Any) -> Result:
+        if arguments.episode:
+            return explainer.explain_episode(seed=arguments.seed, **question, **limit)
+        if arguments.select is not None:
+            return explainer.select_features(keep=arguments.select, **limit)
+        return explainer.explain(state, **question, **limit)
+
+    try:
+        result = ask()
+    except RestoreError as error:
+        advice = " On the command line, use --seed and --step in place of --state." if arguments.state else ""
+        raise RestoreError(f"{error}{advice}") from error
+    except KeyboardInterrupt:
+        with suppress(TooLargeError):  # there is no answer yet
+            so_far = ask(max_seconds=_NO_TIME)
+            print("Interrupted. The answer so far:\n", file=sys.stderr)
+            outputs.show(so_far, paths)
+        raise
+    outputs.show(result, paths)
 
 
 def check(arguments: Namespace) -> None:
     paths = outputs.writable(arguments.output, outputs.DOCUMENTS)
-    outputs.show(sv.check(*_agent_and_env(arguments), **_given(arguments, "deterministic seed")), paths)
+    outputs.show(sv.check(*_agent_and_env(arguments), **_given(arguments, ("deterministic", "seed"))), paths)
 
 
 def demo(_: Namespace) -> None:
@@ -75,8 +90,8 @@ def paper(arguments: Namespace) -> None:
     run(Path(arguments.output).expanduser())
 
 
-def _given(arguments: Namespace, names: str) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in names.split() if getattr(arguments, name) is not None}
+def _given(arguments: Namespace, names: Iterable[str]) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in names if getattr(arguments, name, None) is not None}
 
 
 def _refuse_unused(arguments: Namespace, question: dict[str, Any]) -> None:
@@ -90,7 +105,7 @@ def _agent_and_env(arguments: Namespace) -> tuple[Any, Any]:
     importlib.import_module("sverl_envs")
     for name in arguments.modules:
         _import(name)
-    options = _given(arguments, "algo vecnormalize")
+    options = _given(arguments, ("algo", "vecnormalize"))
     return sv.load(arguments.model, arguments.env, env_kwargs=dict(arguments.env_arg), **options)
 
 

@@ -73,7 +73,7 @@ def _findings(problem: Problem) -> dict[str, str]:
     found = {
         "Plain loop": profile.judge,
         "Envs": profile.simulator,
-        "Env's steps": "random" if profile.random_env else "not random",
+        "Env's steps": "random" if profile.random_steps else "not random",
         "Time limit": limit + (", restarted at the explained state" if restarts else ""),
         "Asking the agent": policy.route,
         "Agent": ("random" if profile.random_agent else "not random") + f", with {memory} memory",

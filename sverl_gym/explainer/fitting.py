@@ -27,7 +27,6 @@ _EXPLORED_FOR_CONSTANTS = 1000
 _SHARES_OF_TIME = (0.6, 0.6, 0.6, 1.0)
 """Of the time left, for each attempt to collect and fit."""
 _COLLECTING_SHARE = 0.5
-_LIKELY_STEPS = 200_000
 _SURROGATE_MICROSECONDS = 1.5
 
 
@@ -64,14 +63,16 @@ class FitCache:
                 f"{MOST_BYTES >> 20:,} MB. Use at most {MOST_BYTES // (row_bytes + 32):,}."
             )
 
-    def fit(self) -> Fitted:
-        """Collect and fit, unless that is done. With too little time it takes fewer states, and notes how many."""
+    def fit(self, later_seconds: float = 0.0) -> Fitted:
+        """Collect and fit, unless that is done. With too little time it takes fewer states, and notes how many.
+
+        `later_seconds` is a guess at the work that will follow, for the progress bar.
+        """
         run, problem = current_run(), self.problem
         if self.fitted and (self.states_in_time is None or run.max_seconds <= self._seconds_given):
             return self.fitted
+        run.later_seconds = later_seconds
         size = problem.options.n_states
-        if problem.examined:
-            run.later_seconds = _LIKELY_STEPS * min(problem.occupancy.step_seconds, 1e-4)
         for share in _SHARES_OF_TIME if problem.logged is None else (1.0,):
             try:
                 with run.limited(share):

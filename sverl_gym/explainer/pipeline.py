@@ -36,7 +36,7 @@ def answer(
     starts = sampled.locate(states, question, locator)
 
     # 4. Collect visited states, and fit the conditional.
-    sampled.fits.fit()
+    sampled.fits.fit(sampled.likely_seconds(question, len(starts)))
 
     # 5. Build the game and estimate it, with the largest budget that there is time for.
     answers, budget = current_run().fit_in(

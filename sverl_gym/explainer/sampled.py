@@ -43,6 +43,7 @@ from sverl_gym.workers import Broadcast
 
 _OUTPUTS_PER_GAME = 1024
 _ROUGH_EVALUATIONS = 20_000
+_LIKELY_ROLLOUTS = 5000
 _LEAST_SHARE = 0.1
 """When many states are explained at once, each gets at least this share of one state's default budget."""
 _OWN_STARTS = (
@@ -78,6 +79,15 @@ class SampledMode:
         if profile.cycle and states is None:
             locator.note(profile.cycle)
         return [_broadcast(locator.starts(state)) for state in states or ()]
+
+    def likely_seconds(self, question: Question, n_states: int) -> float:
+        """A guess at the time of the rollouts, before any has been played."""
+        if question.kind != "performance":
+            return 0.0
+        world = self.problem.world
+        cap = question.budget or world.steps((GLOBAL if question.scope == "global" else LOCAL)[0])
+        steps = min(cap, _LIKELY_ROLLOUTS * world.profile.episode_length) if question.tolerance else cap
+        return steps * max(n_states, 1) * self.problem.occupancy.step_seconds
 
     def prediction_parts(self, states: list[State] | None) -> int:
         return math.ceil(len(states or [None]) / self._states_per_game)
@@ -152,6 +162,8 @@ class SampledMode:
         diagnostics: dict[str, Any] = {"restore": starts.value.how(problem.world)}
         if game.rare_events and players.any() and shows_no_error(found.stderr, np.vstack([found.values, found.full])):
             diagnostics["alike_in"] = game.streams
+        elif game.rare_events and shows_no_error(np.minimum(found.base_stderr, found.full_stderr), found.full):
+            diagnostics["ends_alike_in"] = game.seeing_rollouts
         if blind := game.blind_states():
             diagnostics |= off_data.in_rollouts(fits.conditional, blind[0], problem.features.expand(blind[1]))
         steps = found.cost + (effects.cost if effects else 0)

@@ -93,7 +93,9 @@ class _Sampler:
                 return _as_outputs(target, act_masked(target.policy, model, view, observed, rng)[0]), None
             rows, legal = fill_in(model, view.rows, view.legal, observed, rng)
         if target.kind == "policy" and target.policy.opaque:  # it may choose at random, so it needs fresh numbers
-            return _as_outputs(target, target.policy.act(rows, np.random.Generator(self.source), legal)[0]), legal
+            return _as_outputs(
+                target, target.policy.act(rows, np.random.Generator(self.source), legal, view.memory)[0]
+            ), legal
         taken = None if self.taken is None else self.taken[index]
         return target(self.replicate, View(rows, legal, view.memory), taken), legal
 

@@ -16,7 +16,6 @@ from sverl_gym.errors import BudgetError
 from sverl_gym.games.setting import RolloutSettings
 from sverl_gym.randomness import derive_seed
 from sverl_gym.rollouts.engine import Plan, Played, finite_returns
-from sverl_gym.rollouts.starts import Visited
 from sverl_gym.rollouts.world import World
 from sverl_gym.run import OutOfTime, current_run
 from sverl_gym.shapley import Estimate, Outcome, ReplicatedGame, Request
@@ -48,9 +47,7 @@ class ActionTrials:
         self.world: World = settings.world.value
         self.choices = np.flatnonzero(legal)
         self.spent, self.streams = 0.0, 0
-        self.rare_events = (
-            self.world.profile.random_env or self.world.profile.random_agent or isinstance(starts.value, Visited)
-        )
+        self.rare_events = self.world.profile.leaves_to_chance(starts.value.single)
         usual, most = starts.value.replay_steps(self.world)
         self._stream_cost = len(self.choices) * (usual + settings.typical)
         self._worst_cost = len(self.choices) * (most + settings.longest)

@@ -29,8 +29,8 @@ class PerformanceGame:
         # A masked agent may end its episodes sooner, and estimators take equal costs to mean a fixed one.
         self.max_cost = most + settings.longest
         self.typical_cost = min(usual + settings.typical, 0.99 * self.max_cost)
-        self.rare_events = self.world.profile.random_env or self.world.profile.random_agent
-        self.rollouts = self.streams = 0
+        self.rare_events = self.world.profile.leaves_to_chance(starts.value.single)
+        self.rollouts = self.streams = self.seeing_rollouts = 0
         self._steps = 0.0
         self._blind: list[tuple[np.ndarray, np.ndarray]] = []
         self._blind_stride = 1
@@ -53,6 +53,7 @@ class PerformanceGame:
             values[index][rows, 0] = finite_returns(self.world, one, coalitions)
             self._keep_blind_states(one, coalitions)
         self.rollouts += rows_in_all
+        self.seeing_rollouts += sum(int(request.coalitions.all(axis=1).sum()) for request in requests)
         self.streams += sum(int(request.streams.max()) + 1 for request in requests)
         self._steps += sum(cost.sum() for cost in costs)
         return [Outcome(None if i in cut_short else values[i], costs[i]) for i in range(len(requests))]

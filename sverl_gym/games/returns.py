@@ -15,7 +15,7 @@ from sverl_gym.randomness import derive_seed, private_globals
 from sverl_gym.rollouts.acting import View
 from sverl_gym.rollouts.engine import Plan, Played, finite_returns, roll_out
 from sverl_gym.rollouts.occupancy import Episodes
-from sverl_gym.rollouts.starts import revisit
+from sverl_gym.rollouts.starts import revisit, view_at
 from sverl_gym.rollouts.world import World
 from sverl_gym.run import current_run
 from sverl_gym.workers import one_thread
@@ -155,7 +155,8 @@ def _advantages(
         choices = policy.actions.start + np.arange(policy.actions.n_outputs)
         tried = np.broadcast_to(choices, (count, len(choices)))
         allowed = np.ones(tried.shape, bool) if episodes.masks is None else episodes.masks[places]
-        weights = policy.outputs(episodes.rows[places], episodes.masks[places] if episodes.masks is not None else None)
+        view = view_at(policy, episodes, places)
+        weights = policy.outputs(view.rows, view.legal, view.memory)
     else:
         tried = np.stack([episodes.actions[places], episodes.actions[rng.choice(len(episodes.rows), count)]], axis=1)
         allowed, weights = np.ones((count, 2), bool), np.tile([1.0, 0.0], (count, 1))

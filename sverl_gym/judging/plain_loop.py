@@ -30,7 +30,7 @@ from sverl_gym.simulator.stack import env_name, is_stock, legal_actions, read_re
 from sverl_gym.simulator.vec_envs import as_it_plays
 from sverl_gym.workers import one_thread
 
-LONGEST_EPISODE = 100_000
+LONGEST_EPISODE = 60_000
 """An episode that takes more steps than this is taken never to end."""
 _MOST_NUMBERS = 2**28
 _RANDOM_STEPS = 100
@@ -124,7 +124,9 @@ class _Player:
         if self.subject.max_envs and not more:
             steps = 200
         began, episodes = time.perf_counter(), list[Episode]()
-        while len(episodes) < (12 if more else 2) or (len(episodes) < most and sum(map(len, episodes)) < steps):
+        while len(episodes) < (12 if more else 1 if self.stock else 2) or (
+            len(episodes) < most and sum(map(len, episodes)) < steps
+        ):
             try:
                 episodes.append(self._episode(len(episodes), self._ask, LONGEST_EPISODE))
             except InputError:

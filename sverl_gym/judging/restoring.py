@@ -37,6 +37,7 @@ class Checkpoint:
     """A state in the middle of an episode, with the actions that followed it."""
 
     frozen: FrozenEnv | None
+    step: int
     row: np.ndarray
     script: Sequence[Any]
     prints: dict[Key, int | None]
@@ -73,7 +74,7 @@ class Survey:
                 frozen = freeze(env, ours=True)
                 frozen = frozen and frozen.sharing(copies.blueprint or frozen)
                 prints = {} if self.stock and len(layers(env)) <= 2 else fingerprints(env)
-                self.checkpoints.append(Checkpoint(frozen, rows[-1], episode.actions[step:], prints))
+                self.checkpoints.append(Checkpoint(frozen, step, rows[-1], episode.actions[step:], prints))
                 if frozen and index < 4 and step == len(episode) // 2:
                     self.copyable &= self._copies_faithfully(episode, step, frozen, prints)
             row, _, ended = fleet.step(np.array([action]))
@@ -116,6 +117,12 @@ class Survey:
             self.outruns_data = True
         except Exception:  # it rejected an action, which says nothing about time
             return
+
+    @property
+    def resets_differ(self) -> bool:
+        firsts = [point.prints for point in self.checkpoints if point.step == 0]
+        alike = all(np.array_equal(rows[0], self.rows[0][0]) for rows in self.rows)
+        return not (alike and firsts and all(prints == firsts[0] for prints in firsts))
 
     @property
     def shows_time(self) -> bool:

@@ -8,6 +8,7 @@ import types
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -62,11 +63,17 @@ def predict_options(
     agent: Any, deterministic: bool, legal: np.ndarray | None, state: Any = None, first: np.ndarray | None = None
 ) -> dict[str, Any]:
     """Those of SB3's keywords that the agent's `predict` takes."""
-    accepted = inspect.signature(agent.predict).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+    accepted, takes_any = _keywords(getattr(agent.predict, "__func__", agent.predict))
     options: dict[str, Any] = {"deterministic": deterministic} if takes_any or "deterministic" in accepted else {}
     offered = {"action_masks": legal, "state": state, "episode_start": first}
     return options | {name: value for name, value in offered.items() if value is not None and name in accepted}
+
+
+@lru_cache
+def _keywords(function: Any) -> tuple[frozenset[str], bool]:
+    """The names of a function's parameters, and whether it takes any others."""
+    parameters = inspect.signature(function).parameters
+    return frozenset(parameters), any(one.kind is one.VAR_KEYWORD for one in parameters.values())
 
 
 def split_state(answer: Any) -> tuple[Any, Any]:

@@ -213,7 +213,9 @@ def takes_only_batches(
 
 def _refuse_non_agents(agent: Any, actions: Actions) -> None:
     if isinstance(agent, str | os.PathLike):
-        raise InputError(f"The agent is the path {os.fspath(agent)!r}. Load it first, as in PPO.load(path).")
+        raise InputError(
+            f"The agent is the path {os.fspath(agent)!r}. Load it first, as in agent, env = sv.load(path)."
+        )
     if isinstance(agent, type):
         raise InputError(f"The agent is the class {agent.__name__}. Pass an instance of it.")
     if hasattr(agent, "action_probs") and actions.continuous:

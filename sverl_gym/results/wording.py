@@ -50,7 +50,7 @@ def describe(result: Explanation) -> Summary:
 def stopped_note(sizes: Mapping[str, int] | None) -> str:
     """For a run that `max_seconds` cut short. With no `sizes`, it stopped in mid-round and cannot be repeated."""
     if sizes is None:
-        return "`max_seconds` stopped the run part of the way. An Explainer goes on from there if asked again."
+        return "The run was stopped part of the way, for lack of time. Asked again, an Explainer goes on from there."
     repeat = " and ".join(f"{name}={size}" for name, size in sizes.items())
     return f"`max_seconds` set the size of this run. To repeat it, pass {repeat}, with the same seed."
 
@@ -126,6 +126,12 @@ def details(result: Explanation) -> Iterator[tuple[str, str]]:
         yield "Constant", f"{listing(constant, 8)}: given 0, not measured, for never changing in the states seen."
     if trials := found.get("alike_in"):
         yield "Rare outcomes", alike_note(trials)
+    elif trials := found.get("ends_alike_in"):
+        rarest = max(trials // 3, 1)
+        yield (
+            "Rare outcomes",
+            f"A return given without an error never varied, which rules out no outcome rarer than 1 in {rarest:,}.",
+        )
     for note in result.notes:
         yield "Note", note
 

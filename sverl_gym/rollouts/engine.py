@@ -20,7 +20,7 @@ type Scope = Literal["local", "global"] | int
 type Choose = Callable[[int, np.ndarray, View, SharedGenerator], tuple[np.ndarray, np.ndarray | None]]
 """From the step, the running lanes and their view, to actions and the next memory."""
 
-_MOST_RESETS = 1000
+_MOST_RESETS = 100_000
 
 
 class Moment(NamedTuple):
@@ -111,14 +111,16 @@ def roll_out(world: World, model: Conditional | Expecting | None, starts: Sequen
     """Play the plan. `starts` has one entry for each stream."""
     played, history = Played.nothing(len(plan.streams), complete=True), list[tuple[np.ndarray, ...]]()
     waiting, most = np.arange(len(plan.streams)), world.simulator.most_lanes
-    # A rollout that has to play its way to its start is begun again if the episode ends before it gets there.
+    # A rollout whose episode ends during its lead is begun again. Leads are uniform, so those that are reached follow
+    # the occupancy.
     for attempt in range(_MOST_RESETS):
         again = replace(plan, seed=derive_seed(plan.seed, "again", attempt)) if attempt else plan
-        seeds = np.random.default_rng(derive_seed(again.seed, "envs")).integers(2**31, size=len(starts))
+        rng = np.random.default_rng(derive_seed(again.seed, "envs"))
+        seeds, leads = rng.integers(2**31, size=len(starts)), rng.integers([max(start.lead, 1) for start in starts])
         if world.simulator.long_lived:  # it may be going through its levels, which must not fall to coalitions in order
-            waiting = np.random.default_rng(again.seed).permutation(waiting)
+            waiting = rng.permutation(waiting)
         for first in range(0, len(waiting), most):
-            _Batch(world, model, again, waiting[first : first + most], played, history).play(starts, seeds)
+            _Batch(world, model, again, waiting[first : first + most], played, history).play(starts, seeds, leads)
             if not played.complete:
                 return played
         if not len(waiting := np.flatnonzero(played.lengths == 0)):
@@ -160,10 +162,10 @@ class _Batch:
         self.observed = None if plan.coalitions is None else world.features.expand(plan.coalitions[places])
         self.jitter = Jitter(world.policy.actions.space, len(places)) if world.profile.jitter else None
 
-    def play(self, starts: Sequence[Start], seeds: np.ndarray) -> None:
+    def play(self, starts: Sequence[Start], seeds: np.ndarray, leads: np.ndarray) -> None:
         world, plan, played, streams = self.world, self.plan, self.played, self.plan.streams[self.places]
         starts = [starts[stream] for stream in streams.tolist()]
-        replays, self.leads = np.array([(start.steps, start.lead) for start in starts]).T
+        replays, self.leads = np.array([start.steps for start in starts]), leads[streams]
         self.last_lead, left = int(self.leads.max()), plan.allowance - played.steps.sum() - replays.sum()
         if left < len(starts):
             played.complete = False

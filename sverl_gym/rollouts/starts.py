@@ -16,6 +16,10 @@ from sverl_gym.simulator import Replay, Start
 
 
 class Starts(Protocol):
+    @property
+    def single(self) -> bool:
+        """Whether every rollout begins in the same state."""
+
     def draw(
         self, world: World, replicate: int, count: int, rng: np.random.Generator, allowance: float = np.inf
     ) -> tuple[list[Start], int]:
@@ -34,6 +38,10 @@ class OneOf:
 
     starts: Sequence[Start]
 
+    @property
+    def single(self) -> bool:
+        return len(self.starts) == 1
+
     def draw(
         self, world: World, replicate: int, count: int, rng: np.random.Generator, allowance: float = np.inf
     ) -> tuple[list[Start], int]:
@@ -50,6 +58,8 @@ class OneOf:
 @dataclass(frozen=True)
 class Resets:
     """Each rollout begins a new episode."""
+
+    single = False
 
     def draw(
         self, world: World, replicate: int, count: int, rng: np.random.Generator, allowance: float = np.inf
@@ -69,6 +79,7 @@ class Visited:
 
     groups: Sequence[Episodes]
     candidates: Sequence[np.ndarray] | None = None
+    single = False
 
     @property
     def token(self) -> tuple:
@@ -85,22 +96,24 @@ class Visited:
     ) -> tuple[list[Start], int]:
         episodes, places = self.pick(replicate, count, rng)
         if world.profile.restore == "played from a reset" and self.candidates is None:
-            return [Start(lead=step) for step in episodes.step_of[places].tolist()], 0
+            return [Start(lead=self._longest)] * count, 0
         return revisit(world, episodes, places, allowance)
 
     def view(self, policy: Policy, replicate: int, count: int, rng: np.random.Generator) -> View:
         """What the agent saw and remembered at `count` of the decisions."""
-        episodes, places = self.pick(replicate, count, rng)
-        return View(episodes.rows, episodes.masks)[places].remembering(_memories_at(policy, episodes, places))
+        return view_at(policy, *self.pick(replicate, count, rng))
 
     def replay_steps(self, world: World) -> tuple[float, float]:
         if world.profile.restore == "set from the observation":
             return 0, 0
-        replayed = world.profile.restore == "played from a reset"
         steps = np.concatenate([group.step_of for group in self.groups])
-        return float(steps.mean()) / (2 if world.profile.restore == "copy" else 1), math.inf if replayed else float(
-            steps.max()
-        )
+        if world.profile.restore == "played from a reset":
+            return max(self._longest - float(steps.mean()), 0), math.inf
+        return float(steps.mean()) / (2 if world.profile.restore == "copy" else 1), float(steps.max())
+
+    @property
+    def _longest(self) -> int:
+        return max(int(group.lengths.max()) for group in self.groups)
 
     def how(self, world: World) -> str:
         return world.profile.restore
@@ -140,6 +153,10 @@ def revisit(world: World, episodes: Episodes, places: np.ndarray, allowance: flo
     if (memories := _memories_at(world.policy, episodes, places)) is not None:
         starts = [replace(start, memory=memory) for start, memory in zip(starts, memories, strict=True)]
     return starts, spent
+
+
+def view_at(policy: Policy, episodes: Episodes, places: np.ndarray) -> View:
+    return View(episodes.rows, episodes.masks)[places].remembering(_memories_at(policy, episodes, places))
 
 
 def _memories_at(policy: Policy, episodes: Episodes, places: np.ndarray) -> np.ndarray | None:

@@ -33,7 +33,8 @@ class Profile:
     """A seed and the actions decide an episode."""
     rebuilds_observations: bool = False
     """The observation can be worked out from the env's present state."""
-    random_env: bool = True
+    random_steps: bool = True
+    random_resets: bool = True
     time_limit: int | None = None
     """The most decisions in an episode, where a TimeLimit counts each one."""
     restarts: bool = True
@@ -44,6 +45,10 @@ class Profile:
     """How episodes depend on earlier ones, if they do."""
     random_agent: bool = False
     jitter: bool = False
+
+    def leaves_to_chance(self, one_start: bool) -> bool:
+        """Whether a rollout can hold an outcome too rare to have been seen."""
+        return self.random_steps or self.random_agent or (self.random_resets and not one_start)
 
 
 @dataclass(frozen=True)

@@ -111,7 +111,11 @@ class _Rounds:
         self.units, self.cost = 0, 0.0
         self._request_units, self._cost_spread = 1.0, 0.0
         ledger.require(design.fewest * design.unit_rows, f"the {design.name} estimator")
-        units = max(min(design.pilot, ledger.affordable_rows // design.unit_rows // 2), design.fewest)
+        # A whole pilot, wherever it fits, is what lets a larger budget reuse a smaller one's rounds.
+        room = ledger.affordable_rows // design.unit_rows
+        units = max(
+            design.pilot if ledger.game.noisy and design.pilot <= room else min(design.pilot, room // 2), design.fewest
+        )
         self._pilot, cost = units, units * design.unit_rows * ledger.game.typical_cost
         likely = min(ledger.spent + FIXED_GROWTH[0] * cost, ledger.budget)
         ledger.planned = ledger.budget if goal.tolerance is None else likely

@@ -59,7 +59,7 @@ class Start:
     replay: Replay | None = None
     memory: np.ndarray | None = None
     lead: int = 0
-    """In a new episode, the steps that the agent plays with nothing hidden before the rollout counts."""
+    """In a new episode, the agent first plays a random number of steps below this, with nothing hidden."""
 
     @property
     def steps(self) -> int:

@@ -59,7 +59,7 @@ def compare(exact, sampled):
 def test_sampled_agrees_with_exact(domain, question):
     at_state, options = QUESTIONS[question]
     state = DOMAINS[domain][1] if at_state else None
-    budget = {"tic-tac-toe": 3_000, "taxi": 80_000}.get(domain, 20_000)
+    budget = {"tic-tac-toe": 3_000, "taxi": 80_000, "lake": 80_000}.get(domain, 20_000)
     limit = {} if "kind" in options else {"budget": budget}
     exact, sampled = explainers(domain)
     compare(exact.explain(state, **options), sampled.explain(state, **options, **limit))

@@ -1,0 +1,8 @@
+import pytest
+
+from tests.judging.mixes import try_mix
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_mix_of_traits_gives_the_closed_form(seed):
+    assert try_mix(seed) == "right"
