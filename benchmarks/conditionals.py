@@ -14,7 +14,7 @@ from sverl_agents import OptimalAgent
 from sverl_envs import linear_values, shapes
 from sverl_envs.linear_control import LinearAgent
 from sverl_gym.conditionals import Source
-from sverl_gym.conditionals.choice import Contest
+from sverl_gym.conditionals.choice import ConditionalSelector
 from sverl_gym.conditionals.coding import Kinds
 from sverl_gym.conditionals.learning import fit_surrogate
 
@@ -73,18 +73,18 @@ def held_out_errors(settings: Settings) -> None:
         explainer = sv.Explainer(entry.agent, entry.env, n_states=32_000, seed=1, **QUIET)
         fitted, problem = explainer.fitted, explainer._problem
         source = Source(problem.layout.columns, problem.features.owner, problem.policy.outputs, 0.0, None, 0)
-        contest = Contest(source, fitted.visits, seed=2, device="cpu")
+        selector = ConditionalSelector(source, fitted.visits, seed=2, device="cpu")
         errors, cells = [], []
         for name in names:
             began = time.process_time()
             if name == "surrogate":
                 kinds, discrete = Kinds.find(source.columns, fitted.visits[0].rows), problem.policy.actions.discrete
                 model = fit_surrogate(kinds, source.owner, source.outputs, discrete, "cpu", fitted.visits[0], 2)
-                errors.append(contest.judge.errors_of_means(model.expect).mean())
+                errors.append(selector.scorer.errors_of_means(model.expect).mean())
             else:
-                errors.append(getattr(contest, name)().score)
+                errors.append(getattr(selector, name)().score)
             cells.append(f"{errors[-1]:.3f} ({time.process_time() - began:.1f} s)")
-        auto = float(contest.judge.errors(fitted.replicates[0]).mean())
+        auto = float(selector.scorer.errors(fitted.replicates[0]).mean())
         rows.append([entry.name, f"{auto:.3f} ({fitted.name})", *cells, float(auto / min(auto, *errors))])
     if rows:
         settings.table("Conditionals: held-out error (and CPU time)", ["agent", "auto", *names, "auto / best"], rows)

@@ -15,7 +15,7 @@ from sverl_gym.conditionals.interface import Conditional, Source, Trainable, Vis
 from sverl_gym.conditionals.marginal import Marginal
 from sverl_gym.conditionals.mixture import STATES_FOR_EM, Block, Mixture, Structure
 from sverl_gym.conditionals.neighbours import Neighbours
-from sverl_gym.conditionals.scoring import Judge, clearly_lower
+from sverl_gym.conditionals.scoring import HeldOutScorer, clearly_lower, random_queries
 from sverl_gym.conditionals.structure import MOST_REAL_COLUMNS, independent_blocks, merge_entangled, size_blocks
 from sverl_gym.conditionals.vae import Vae
 from sverl_gym.errors import InputError, TooLargeError
@@ -24,6 +24,7 @@ lazy from sverl_gym.conditionals.learning import fit_vae
 _BANDWIDTHS = (1.0, 0.4, 0.15, 0.05)
 _MOST_LEVELS = 64
 _HELD_OUT_STATES = 8192
+_COUNTED_QUERIES = 4096
 _TOLERABLY_UNMATCHED = 0.1
 _STATES_FOR_A_VAE = 2000
 _GAIN_THAT_PAYS = 0.98
@@ -48,7 +49,7 @@ class Candidate:
         return float(self.errors.mean())
 
 
-class Contest:
+class ConditionalSelector:
     """Fits candidates on one replicate's worth of states, and scores them on other episodes."""
 
     def __init__(self, source: Source, visits: list[Visits], seed: int, device: str) -> None:
@@ -59,8 +60,11 @@ class Contest:
         else:
             most = min(_HELD_OUT_STATES, 2**25 // visits[0].rows.shape[1]) // (len(visits) - 1) + 1
             self._train, self._held_out = visits[0], np.vstack([thin(part.rows, most) for part in visits[1:]])
-        self.judge = Judge(source, self._held_out, seed)
         self.scores: dict[str, float] = {}
+
+    @cached_property
+    def scorer(self) -> HeldOutScorer:
+        return HeldOutScorer(self._source, self._held_out, sum(map(len, self._visits)), self._seed)
 
     def auto(self) -> tuple[Candidate, str]:
         """The best sampler for these states, and why. A costlier one must be clearly better to be chosen."""
@@ -133,11 +137,17 @@ class Contest:
             return False
         return max(index_bytes(distinct(self._train.rows)[0]), index_bytes(self._explored)) < MOST_INDEX_BYTES / 2
 
+    @property
+    def modelled(self) -> bool:
+        """Whether the states are vectors that cannot be counted, for which the mixture is the first candidate."""
+        return self._narrow_enough and not self._source.columns.pixel.any() and not self.countable
+
     @cached_property
     def unmatched(self) -> float:
         """The share of held-out states and coalitions with which no visited state agrees."""
         counted = Empirical.fit(self._explored, self._train, self._seed)
-        return float(counted.unmatched(self.judge.rows, self.judge.observed).mean())
+        queries = random_queries(self._held_out, self._source.owner, _COUNTED_QUERIES, self._seed)
+        return float(counted.unmatched(*queries).mean())
 
     def _few_values(self, rows: np.ndarray) -> bool:
         whole = self._source.columns.discrete | (rows == np.rint(rows)).all(axis=0)
@@ -193,7 +203,7 @@ class Contest:
         return replace(candidate, seeded=not structure.is_gaussian, fit_seconds=len(self._samples[0]) * size * 6e-9)
 
     def _try(self, name: str, fit: Callable[[Visits, int], Conditional], cost: float) -> Candidate:
-        return self._record(Candidate(name, fit, self.judge.errors(fit(self._train, self._seed)), cost))
+        return self._record(Candidate(name, fit, self.scorer.errors(fit(self._train, self._seed)), cost))
 
     def _record(self, candidate: Candidate) -> Candidate:
         self.scores[candidate.name] = candidate.score

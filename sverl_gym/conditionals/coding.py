@@ -15,6 +15,7 @@ MOST_MODELLED_COLUMNS = 1024
 _MOST_CATEGORIES = 16
 _REPEATS_OF_A_CATEGORY = 10
 _LONG_ROW = 160
+_ROUNDING = (1e-14, 0.1)
 
 
 @dataclass(frozen=True)
@@ -69,24 +70,37 @@ class Coding(Stored, tag="Coding"):
 
     def encode(self, rows: np.ndarray, observed: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Scores `(m, R)` and one-hot categories `(m, C, L)`, zero where hidden or of a level never seen."""
-        scores = self.warp.forward(rows[:, self.real]).astype(np.float32)
+        scores = self.warp.forward(rows[:, self.real])
         categories = rows[:, self.categorical, None] == self.levels
         if observed is not None:
-            scores = np.where(observed[:, self.real], scores, np.float32(0))
+            scores = np.where(observed[:, self.real], scores, 0)
             categories &= observed[:, self.categorical, None]
         return scores, categories.astype(np.float32)
 
+    def encode_smoothly(self, rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """`encode`, with noise as large as the values' own rounding, so that no density is fitted to that rounding."""
+        values = rows[:, self.real].astype(float)
+        values[:, self.rounded] += rng.uniform(-0.45, 0.45, (len(rows), len(self.rounded)))
+        scores, spread = self.warp.forward(values), values.std(axis=0)
+        precision = np.finfo(rows.dtype if rows.dtype.kind == "f" else float).eps
+        sizes = 1 + np.divide(np.abs(values.mean(axis=0)), spread, out=np.zeros_like(spread), where=spread > 0)
+        scores += np.clip(precision * sizes, *_ROUNDING) * rng.standard_normal(scores.shape)
+        return scores, (rows[:, self.categorical, None] == self.levels).astype(np.float32)
+
     def fill(self, rows: np.ndarray, observed: np.ndarray, scores: np.ndarray, picks: np.ndarray) -> np.ndarray:
         """`rows` with hidden entries taken from `scores` `(m, R)` and the levels `picks` `(m, C)`, inside the space."""
-        values = self.warp.backward(scores)
-        if len(self.rounded):
-            values[:, self.rounded] = np.rint(values[:, self.rounded])
         drawn = np.empty_like(rows)
         drawn[:] = self.constants
-        drawn[:, self.real] = np.minimum(np.maximum(values, self.low), self.high)
+        drawn[:, self.real] = self.confine(self.warp.backward(scores))
         if len(self.categorical):
             drawn[:, self.categorical] = self.levels[np.arange(len(self.levels)), picks]
         return np.where(observed, rows, drawn)
+
+    def confine(self, values: np.ndarray) -> np.ndarray:
+        """The nearest values `(m, R)` that the real columns can take."""
+        if len(self.rounded):
+            values[:, self.rounded] = np.rint(values[:, self.rounded])
+        return np.minimum(np.maximum(values, self.low), self.high)
 
 
 def _limits(data: np.ndarray, low: np.ndarray, high: np.ndarray, warp: Warp) -> tuple[np.ndarray, np.ndarray]:
@@ -109,12 +123,12 @@ def check_width(name: str, n_columns: int) -> None:
         )
 
 
-def pick(weights: np.ndarray, luck: np.ndarray) -> np.ndarray:
-    """Indices along the first axis of `weights`, drawn in proportion by inverting their distribution at `luck`."""
-    if luck.size < _LONG_ROW:
+def pick(weights: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
+    """Indices along the first axis of `weights`, drawn in proportion by inverting their distribution at `uniforms`."""
+    if uniforms.size < _LONG_ROW:
         totals = weights.cumsum(axis=0)
     else:  # The same sums, several times as fast: cumsum adds one number at a time.
         totals = weights.copy()
         for index in range(1, len(totals)):
             totals[index] += totals[index - 1]
-    return (totals[:-1] < (1 - luck).astype(totals.dtype) * totals[-1]).sum(axis=0, dtype=np.int16)
+    return (totals[:-1] < (1 - uniforms).astype(totals.dtype) * totals[-1]).sum(axis=0, dtype=np.int16)

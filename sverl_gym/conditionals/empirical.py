@@ -34,11 +34,11 @@ class Empirical(Stored, tag="Empirical"):
         return cls(states, counts / len(visits), explored)
 
     def sample(self, rows: np.ndarray, observed: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        luck = rng.random((len(rows),))
+        uniforms = rng.random((len(rows),))
         drawn = rows.copy()
         left = np.arange(len(rows))
         for index in self._indexes():
-            picks = index.pick(rows[left], observed[left], luck[left])
+            picks = index.pick(rows[left], observed[left], uniforms[left])
             found = picks >= 0
             drawn[left[found]] = index.states[picks[found]]
             left = left[~found]
@@ -96,13 +96,13 @@ class _Index:
         self._weights = np.pad(weights / weights.sum(), (0, -len(states) % 8)).reshape(-1, 8)
         self._byte_weights = self._weights @ _BITS.T
 
-    def pick(self, rows: np.ndarray, observed: np.ndarray, luck: np.ndarray) -> np.ndarray:
-        """For each row, the agreeing state at the quantile `luck` of their weights, or -1 if there is none."""
+    def pick(self, rows: np.ndarray, observed: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
+        """For each row, the agreeing state at the quantile `uniforms` of their weights, or -1 if there is none."""
         picks = np.empty(len(rows), np.intp)
         step = max(_CHUNK_BYTES // self._sets.shape[1] // 4, 1)
         for start in range(0, len(rows), step):
             part = slice(start, start + step)
-            picks[part] = self._choose(self._agreeing(rows[part], observed[part]), luck[part])
+            picks[part] = self._choose(self._agreeing(rows[part], observed[part]), uniforms[part])
         return picks
 
     def _agreeing(self, rows: np.ndarray, observed: np.ndarray) -> np.ndarray:
@@ -114,7 +114,7 @@ class _Index:
             agreeing &= self._sets[places[:, column]]
         return agreeing
 
-    def _choose(self, sets: np.ndarray, luck: np.ndarray) -> np.ndarray:
+    def _choose(self, sets: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
         """Invert the distribution in two steps: first to a byte of the set, then to a bit of that byte."""
         width = sets.shape[1]
         filled = np.flatnonzero(sets != 0)
@@ -123,7 +123,7 @@ class _Index:
         edges = filled.searchsorted(np.arange(len(sets) + 1) * width)
         found = edges[1:] > edges[:-1]
         first, end = edges[:-1][found], edges[1:][found]
-        targets = totals[first] + luck[found] * (totals[end] - totals[first])
+        targets = totals[first] + uniforms[found] * (totals[end] - totals[first])
         byte = np.minimum(totals.searchsorted(targets, "right"), end) - 1
         within = (self._weights[places[byte]] * _BITS[contents[byte]]).cumsum(axis=1)
         rest = np.minimum(targets - totals[byte], np.nextafter(within[:, -1], 0))

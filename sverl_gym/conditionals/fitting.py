@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 
-from sverl_gym.conditionals.choice import Candidate, Contest
+from sverl_gym.conditionals.choice import Candidate, ConditionalSelector
 from sverl_gym.conditionals.coding import check_width
 from sverl_gym.conditionals.fitted import Fitted
 from sverl_gym.conditionals.interface import Conditional, Source, Trainable, Visits
+from sverl_gym.conditionals.mixture import STATES_FOR_EM
 from sverl_gym.conditionals.replicates import fit_replicates, regroup
 from sverl_gym.errors import InputError
 from sverl_gym.randomness import derive_seed
@@ -53,19 +54,19 @@ def fit_conditional(
     if choice in ("mixture", "vae", "surrogate"):
         check_width(choice, len(source.owner))
 
-    def fit(visits: list[Visits], contest: Contest) -> Fitted:
+    def fit(visits: list[Visits], selector: ConditionalSelector) -> Fitted:
         with one_thread():
-            candidate, reason = _choose(choice, contest)
+            candidate, reason = _choose(choice, selector)
         visits = _assign(candidate, visits)
         replicates = fit_replicates(candidate.fit, visits, candidate.fit_seconds, seed, workers, progress)
-        return Fitted(candidate.name, contest.scores, reason, visits, replicates, candidate.cost)
+        return Fitted(candidate.name, selector.scores, reason, visits, replicates, candidate.cost)
 
-    def convene(visits: list[Visits]) -> Contest:
+    def make_selector(visits: list[Visits]) -> ConditionalSelector:
         with one_thread():
-            return Contest(source, visits, derive_seed(seed, "choice"), device)
+            return ConditionalSelector(source, visits, derive_seed(seed, "choice"), device)
 
     if source.logged is not None:
-        return fit([source.logged], convene([source.logged]))
+        return fit([source.logged], make_selector([source.logged]))
     assert source.collect is not None
     most = min(source.most_states, _MOST_STATE_NUMBERS // len(source.owner))
     count = int(np.clip(max(most, n_states or 0) // _FEWEST_STATES_EACH, _FEWEST_REPLICATES, _REPLICATES))
@@ -73,24 +74,26 @@ def fit_conditional(
     first = _VAE_STATES_EACH if choice == "vae" else _FIRST_STATES_EACH
     each = math.ceil(n_states / count) if n_states else min(first, most_each)
     visits = source.collect(count, each)
-    contest = convene(visits)
+    selector = make_selector(visits)
     if n_states or each == most_each or choice == "vae":
-        return fit(visits, contest)
-    if choice in ("auto", "surrogate", "empirical") and contest.countable and contest.unmatched > _RARELY_UNMATCHED:
-        wanted = min(each * contest.unmatched / _RARELY_UNMATCHED * 2, most_each)
+        return fit(visits, selector)
+    if choice in ("auto", "surrogate", "empirical") and selector.countable and selector.unmatched > _RARELY_UNMATCHED:
+        wanted = min(each * selector.unmatched / _RARELY_UNMATCHED * 2, most_each)
+    elif choice == "mixture" or (choice in ("auto", "surrogate") and selector.modelled):
+        wanted = min(STATES_FOR_EM, most_each)
     else:
-        fitted = fit(visits, contest)
-        wanted = min(each * _shortfall(fitted, contest, tolerance), most_each)
+        fitted = fit(visits, selector)
+        wanted = min(each * _shortfall(fitted, selector, tolerance), most_each)
         if wanted < 1.5 * np.mean([len(part) for part in visits]):
             return fitted
     visits = source.collect(count, int(wanted))
-    return fit(visits, convene(visits))
+    return fit(visits, make_selector(visits))
 
 
-def _choose(choice: str | Conditional, contest: Contest) -> tuple[Candidate, str]:
+def _choose(choice: str | Conditional, selector: ConditionalSelector) -> tuple[Candidate, str]:
     if choice in ("auto", "surrogate"):
-        return contest.auto()
-    candidate = contest.custom(choice) if isinstance(choice, Trainable) else getattr(contest, str(choice))()
+        return selector.auto()
+    candidate = selector.custom(choice) if isinstance(choice, Trainable) else getattr(selector, str(choice))()
     return candidate, "It was asked for."
 
 
@@ -101,11 +104,11 @@ def _assign(candidate: Candidate, visits: list[Visits]) -> list[Visits]:
     return visits * _REPLICATES if len(visits) == 1 and candidate.seeded else visits
 
 
-def _shortfall(fitted: Fitted, contest: Contest, tolerance: float | None) -> float:
+def _shortfall(fitted: Fitted, selector: ConditionalSelector, tolerance: float | None) -> float:
     """By what factor to multiply the states, for their error to use up no more than a part of the tolerance."""
     if fitted.name in ("vae", "neighbours"):
         return 1.0
     if not tolerance:
         return math.inf
     with one_thread():
-        return (contest.judge.spread(fitted.replicates) / (tolerance / 3)) ** 2
+        return (selector.scorer.spread(fitted.replicates) / (tolerance / 3)) ** 2

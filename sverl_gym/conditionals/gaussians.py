@@ -7,12 +7,12 @@ import numpy as np
 
 from sverl_gym.conditionals.storage import Stored
 
-_LEAST_VARIANCE = 1e-4
+_LEAST_VARIANCE = 1e-8
 _LEAST_CHANCE = 1e-6
-_PRIOR_STATES = 0.05
-_BROAD_WEIGHT = 1e-3
-_MOST_ROUNDS = 50
+_BLUR = 0.1
+_MOST_ROUNDS = 12
 _SETTLED = 1e-3
+_CHUNK_NUMBERS = 2**16
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,51 +33,58 @@ class Components(Stored, tag="Components"):
 
     @classmethod
     def fit(cls, scores: np.ndarray, categories: np.ndarray, count: int, rng: np.random.Generator) -> Components:
-        """`count` components for `scores` `(N, d)` and `categories` `(N, c, L)`.
-
-        Of several, the last is the single Gaussian of all the data at a small weight. It takes over far from the
-        data, where the nearest narrow component would extrapolate wildly.
-        """
-        statistics = _statistics(scores, categories)
-        overall = statistics.mean(axis=1, dtype=float)[None]
-        shape = scores.shape[1], categories.shape[1:]
+        """`count` components for `scores` `(N, d)`, which should be of unit size, and `categories` `(N, c, L)`."""
         if count == 1:
-            return cls._from_sums(overall, *shape)
-        shares = _seed_clusters(np.hstack([scores, categories.reshape(len(scores), -1)]), count - 1, rng)
+            centre = scores.mean(axis=0)
+            covariance = (scores - centre).T @ (scores - centre) / len(scores) + _LEAST_VARIANCE * np.eye(len(centre))
+            return cls(np.zeros(1), centre[None], covariance[None], categories.mean(axis=0, dtype=float)[None])
+        statistics = _statistics(scores, categories)
+        clusters = _seed_clusters(np.hstack([scores, categories.reshape(len(scores), -1)]), count, rng)
+        sums = np.column_stack([np.bincount(clusters, column, count) for column in statistics.T])
         before = -np.inf
         for _ in range(_MOST_ROUNDS):
-            sums = shares[: count - 1] @ statistics.T + _PRIOR_STATES * overall
-            fitted = cls._from_sums(np.vstack([sums, _BROAD_WEIGHT * len(scores) * overall]), *shape)
-            shares, densities = _normalise(fitted._coefficients() @ statistics)
-            if densities.mean() - before < _SETTLED:
+            sums, densities = cls._from_sums(sums, scores.shape[1], categories.shape[1:])._expect(statistics)
+            if abs(densities.mean() - before) < _SETTLED:
                 break
             before = densities.mean()
-        return fitted
+        return cls._from_sums(sums, scores.shape[1], categories.shape[1:])
 
     def log_density(self, scores: np.ndarray, categories: np.ndarray) -> np.ndarray:
         """`(N,)`, up to a constant that depends only on `d`."""
-        return _normalise(self._coefficients() @ _statistics(scores, categories))[1]
+        return self._expect(_statistics(scores, categories))[1]
 
     def log_chances(self) -> np.ndarray:
         """`(K, c * L)`, with a floor so that no observation rules out every component."""
         return np.log(np.maximum(self.chances, _LEAST_CHANCE)).reshape(*self.log_weights.shape, -1)
 
-    def _coefficients(self) -> np.ndarray:
+    def _expect(self, statistics: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The sums `(K, F)` of each component's share of the statistics `(N, F)`, and the log densities `(N,)`."""
         gaussian = quadratic_form(self.log_weights, self.means, *invert(self.covariances))
-        return np.hstack([gaussian, self.log_chances()]).astype(np.float32)
+        coefficients = np.hstack([gaussian, self.log_chances()])
+        sums, densities = np.zeros_like(coefficients), []
+        for part in np.array_split(statistics, len(statistics) * len(sums) // _CHUNK_NUMBERS + 1):
+            logits = coefficients @ part.T
+            top, odds = logits.max(axis=0), relative_odds(logits)
+            totals = odds.sum(axis=0)
+            sums += odds.astype(float) @ (part / totals[:, None])
+            densities.append(top + np.log(totals))
+        return sums, np.concatenate(densities)
 
     @classmethod
     def _from_sums(cls, sums: np.ndarray, width: int, categories: tuple[int, ...]) -> Components:
         first, second = _pairs(width)
-        averages = sums / sums[:, :1]
+        counts = np.maximum(sums[:, 0], 1e-30)
+        averages = sums / counts[:, None]
         moments = np.empty((len(sums), width + 1, width + 1))
         moments[:, first, second] = moments[:, second, first] = averages[:, : len(first)]
-        means, squares = moments[:, 0, 1:], moments[:, 1:, 1:]
-        # The floor grows with the squares, to stay above what summing them in single precision loses.
-        floor = np.eye(width) * (_LEAST_VARIANCE + 1e-5 * squares)
-        covariances = squares - means[:, :, None] * means[:, None, :] + floor
+        means = moments[:, 0, 1:]
+        covariances = moments[:, 1:, 1:] - means[:, :, None] * means[:, None, :]
+        # A component with few states looks thinner than it is. It is blurred in proportion to its own size, since any
+        # fixed amount would swamp the fine structure where states crowd together.
+        sizes = np.trace(covariances, axis1=1, axis2=2) / max(width, 1)
+        blur = _LEAST_VARIANCE + _BLUR * sizes * np.minimum(width / counts, 1) ** 2
         chances = averages[:, len(first) :].reshape(len(sums), *categories)
-        return cls(np.log(sums[:, 0] / sums[:, 0].sum()), means, covariances, chances)
+        return cls(np.log(counts / counts.sum()), means, covariances + blur[:, None, None] * np.eye(width), chances)
 
 
 def n_products(width: int) -> int:
@@ -86,13 +93,11 @@ def n_products(width: int) -> int:
 
 
 def products(scores: np.ndarray) -> np.ndarray:
-    """One, the scores `(N, d)`, and their products in pairs: `(F, N)`. A Gaussian's log density is linear in these."""
+    """One, the scores `(N, d)`, and their products in pairs: `(N, F)`. A Gaussian's log density is linear in these."""
     first, second = _pairs(scores.shape[1])
-    padded = np.ones((scores.shape[1] + 1, len(scores)), np.float32)
-    padded[1:] = scores.T
-    result = padded[first]
-    result *= padded[second]
-    return result
+    padded = np.ones((len(scores), scores.shape[1] + 1))
+    padded[:, 1:] = scores
+    return padded.take(first, axis=1) * padded.take(second, axis=1)
 
 
 def invert(covariances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -117,27 +122,18 @@ def _pairs(width: int) -> tuple[np.ndarray, ...]:
 
 
 def _statistics(scores: np.ndarray, categories: np.ndarray) -> np.ndarray:
-    return np.vstack([products(scores), categories.reshape(len(scores), -1).T])
+    return np.hstack([products(scores), categories.reshape(len(scores), -1)])
 
 
 def relative_odds(logits: np.ndarray) -> np.ndarray:
-    """Turn `logits` `(K, N)`, in place, into weights whose largest is one. The floor avoids slow subnormal numbers."""
-    logits -= logits.max(axis=0)
-    return np.exp(np.maximum(logits, np.float32(-40), out=logits), out=logits)
-
-
-def _normalise(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each component's share `(K, N)` of each state, and the states' log densities `(N,)`."""
-    top = logits.max(axis=0)
-    shares = relative_odds(logits)
-    totals = shares.sum(axis=0)
-    shares /= totals
-    return shares, top + np.log(totals)
+    """Weights whose largest is one, from `logits` `(K, N)`. The floor avoids slow subnormal numbers."""
+    odds = np.subtract(logits, logits.max(axis=0), out=np.empty(logits.shape, np.float32))
+    return np.exp(np.maximum(odds, np.float32(-40), out=odds), out=odds)
 
 
 def _seed_clusters(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """One-hot `(count, N)` membership of the nearest of `count` centres, spread out as in k-means++."""
-    points = np.ascontiguousarray(points.T)
+    """For each point, the nearest of `count` centres that are spread out as in k-means++."""
+    points = np.ascontiguousarray(points.T, np.float32)
     nearest, distances = np.zeros(points.shape[1], np.intp), np.full(points.shape[1], 1e30)
     for cluster in range(count):
         totals = distances.cumsum()
@@ -145,4 +141,4 @@ def _seed_clusters(points: np.ndarray, count: int, rng: np.random.Generator) -> 
         fresh = np.square(points - centre).sum(axis=0)
         nearest[fresh < distances] = cluster
         distances = np.minimum(distances, fresh)
-    return (nearest == np.arange(count)[:, None]).astype(np.float32)
+    return nearest

@@ -72,12 +72,12 @@ class Neighbours(Stored, tag="Neighbours"):
         return cls(states, Summary.fit(owner, pixel, states), bandwidth)
 
     def sample(self, rows: np.ndarray, observed: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        luck = rng.random((len(rows),))
+        uniforms = rng.random((len(rows),))
         drawn = rows.copy()
         step = max(_CHUNK_NUMBERS // max(self.states.shape), 1)
         for start in range(0, len(rows), step):
             part = slice(start, start + step)
-            picks = _pick_among_many(self._weights(rows[part], observed[part]), luck[part])
+            picks = _pick_among_many(self._weights(rows[part], observed[part]), uniforms[part])
             drawn[part] = np.where(observed[part], rows[part], self.states[picks])
         return drawn
 
@@ -97,11 +97,11 @@ class Neighbours(Stored, tag="Neighbours"):
         return centre, (np.hstack([summaries, -(summaries**2) / 2]).T / self.bandwidth**2).astype(np.float32)
 
 
-def _pick_among_many(weights: np.ndarray, luck: np.ndarray) -> np.ndarray:
+def _pick_among_many(weights: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
     """Invert each row's distribution, first to a run of states and then within it, which spares a long cumsum."""
     starts = np.arange(0, weights.shape[1], _RUN)
     totals = np.add.reduceat(weights, starts, axis=1).cumsum(axis=1, dtype=float)
-    targets = (1 - luck[:, None]) * totals[:, -1:]
+    targets = (1 - uniforms[:, None]) * totals[:, -1:]
     runs = (totals[:, :-1] < targets).sum(axis=1, keepdims=True)
     places = np.minimum(starts[runs] + np.arange(_RUN), weights.shape[1] - 1)
     before = np.where(runs > 0, np.take_along_axis(totals, runs - 1, 1), 0)

@@ -1,4 +1,4 @@
-"""Judging conditionals without knowing the truth, by the masked policy that they give at held-out states."""
+"""Scoring conditionals without knowing the truth, by the masked policy that they give at held-out states."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,24 +7,21 @@ import numpy as np
 from sverl_gym.conditionals.empirical import Empirical
 from sverl_gym.conditionals.interface import Conditional, Source, random_masks
 
-_MICROSECONDS_PER_SCORE = 1.2e5
-_MICROSECONDS_PER_DRAW = 3
-_DRAWS = 8
+_MOST_SCORINGS = 8
+_DRAWS = 4
 _ROWS_PER_MASK = 8
 _CHUNK_NUMBERS = 2**22
 
 
-class Judge:
-    """Held-out states, each with a random coalition. Every conditional meets the same ones, with the same luck."""
+class HeldOutScorer:
+    """Held-out states, each with a random coalition. Every conditional meets the same ones, on the same random numbers.
 
-    def __init__(self, source: Source, held_out: np.ndarray, seed: int) -> None:
-        rng = np.random.default_rng(seed)
-        affordable = _MICROSECONDS_PER_SCORE / (source.output_cost + _MICROSECONDS_PER_DRAW) / _DRAWS
-        count = int(np.clip(affordable, 64, 4096))
-        self.rows = held_out[rng.integers(len(held_out), size=count)]
-        # A mixture pays for each new mask, so several states share one.
-        self.observed = random_masks(source.owner, max(count // _ROWS_PER_MASK, 64), rng)
-        self.observed = self.observed[np.arange(count) * len(self.observed) // count]
+    They are so few that scoring all the candidates evaluates the policy at most once for every two of `n_states`.
+    """
+
+    def __init__(self, source: Source, held_out: np.ndarray, n_states: int, seed: int) -> None:
+        count = int(np.clip(n_states // 2 // (1 + _MOST_SCORINGS * _DRAWS), _ROWS_PER_MASK, 4096))
+        self.rows, self.observed = random_queries(held_out, source.owner, count, seed)
         self._outputs, self._seed = source.outputs, seed
         self._truth = np.asarray(source.outputs(self.rows), float)
         self._variance = self._truth.var(axis=0).sum() or 1.0
@@ -43,7 +40,7 @@ class Judge:
 
     def spread(self, replicates: Sequence[Conditional]) -> float:
         """The standard error of the replicates' average masked policy, in standard deviations of the policy."""
-        some = np.flatnonzero(np.arange(len(self.rows)) // _ROWS_PER_MASK % 8 == 0)
+        some = np.arange(0, len(self.rows), 4)
         results = [self._masked_policy(one, some, self._seed + 1 + place) for place, one in enumerate(replicates)]
         means, noise = (np.array(part) for part in zip(*results, strict=True))
         excess = means.var(axis=0, ddof=1).sum(axis=1) - noise.mean(axis=0)
@@ -67,6 +64,13 @@ class Judge:
         )
         outputs = np.vstack([self._outputs(part) for part in parts], dtype=float).reshape(len(rows), _DRAWS, -1)
         return outputs.mean(axis=1), outputs.var(axis=1, ddof=1).sum(axis=1) / _DRAWS
+
+
+def random_queries(states: np.ndarray, owner: np.ndarray, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Some of the states, and the columns observed in each. A mixture pays for each new mask, so states share them."""
+    rng = np.random.default_rng(seed)
+    masks = random_masks(owner, max(count // _ROWS_PER_MASK, 64), rng)
+    return states[rng.integers(len(states), size=count)], masks[np.arange(count) * len(masks) // count]
 
 
 def clearly_lower(errors: np.ndarray, rival: np.ndarray) -> bool:

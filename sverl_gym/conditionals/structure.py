@@ -7,10 +7,11 @@ lazy from scipy.sparse.csgraph import connected_components
 lazy from scipy.special import stdtrit
 
 from sverl_gym.conditionals.coding import Coding, Kinds
-from sverl_gym.conditionals.gaussians import Components, n_products
+from sverl_gym.conditionals.gaussians import n_products
 from sverl_gym.conditionals.interface import Visits, thin
 from sverl_gym.conditionals.mixture import Block, Structure
 from sverl_gym.conditionals.scoring import clearly_lower
+from sverl_gym.conditionals.stack import Whitened
 
 MOST_REAL_COLUMNS = 128
 """The widest block that the mixture takes."""
@@ -28,6 +29,7 @@ _QUICK_COEFFICIENTS = 2000
 _ENOUGH_COMPONENTS = 32
 _MOST_COEFFICIENTS = 6000
 _GAIN_WORTH_COMPONENTS = 0.003
+_LARGEST_GAIN = 10
 _LOSS_WORTH_MERGING = 0.02
 
 
@@ -65,8 +67,8 @@ def independent_blocks(kinds: Kinds, visits: Visits) -> list[Block]:
 def size_blocks(structure: Structure, train: np.ndarray, held_out: np.ndarray, seed: int) -> Structure:
     """The same structure, with as many components in each block as the likelihood of held-out states calls for."""
     coding = Coding.fit(structure.kinds, train, structure.normal_scores)
-    coded, coded_held_out = coding.encode(train), coding.encode(held_out)
     rng = np.random.default_rng(seed)
+    coded, coded_held_out = coding.encode_smoothly(train, rng), coding.encode_smoothly(held_out, rng)
     blocks = [_size(block, block.take(*coded), block.take(*coded_held_out), rng) for block in structure.blocks]
     return replace(structure, blocks=blocks)
 
@@ -84,8 +86,8 @@ def merge_entangled(
     if len(blocks) == 1 or count < 4 or len(held_out) < 10 * _FEWEST_FOLDS:
         return blocks
     coding, rng = Coding.fit(kinds, train), np.random.default_rng(seed)
-    model = Components.fit(*whole.take(*coding.encode(train)), count, rng)
-    scores, categories = whole.take(*coding.encode(held_out))
+    model = Whitened.fit(*whole.take(*coding.encode_smoothly(train, rng)), count, rng)
+    scores, categories = whole.take(*coding.encode_smoothly(held_out, rng))
     densities = model.log_density(scores, categories)
 
     def entangled(block: Block) -> bool:
@@ -120,12 +122,14 @@ def _size(
     The block gets many more than suit a single fit, because averaging the replicates removes variance but no blur.
     """
     most = _most_components(block, len(train[0]))
-    best = Components.fit(*train, 1, rng).log_density(*held_out)
+    best = Whitened.fit(*train, 1, rng).log_density(*held_out)
     for tried, granted in _COMPONENTS:
         if most < 3 or block.n_components == most:
             break
-        densities = Components.fit(*train, min(tried, most), rng).log_density(*held_out)
-        if clearly_lower(_GAIN_WORTH_COMPONENTS - densities, -best):
+        densities = Whitened.fit(*train, min(tried, most), rng).log_density(*held_out)
+        # Bounded, as a few states beyond a thin component would outweigh all that it fits.
+        gains = np.clip(densities - best, -_LARGEST_GAIN, _LARGEST_GAIN)
+        if clearly_lower(_GAIN_WORTH_COMPONENTS - gains, np.zeros_like(gains)):
             best, block = densities, replace(block, n_components=min(granted, most))
     return block
 

@@ -38,7 +38,7 @@ class Surrogate(Stored, tag="Surrogate"):
             part = slice(start, start + _CHUNK_ROWS)
             means[part] = self.network(masked_inputs(self.coding, rows[part], observed[part]))
         if self.probabilities:
-            means = relative_odds(means.T).T
+            means = relative_odds(means.T).T.astype(float)
             means /= means.sum(axis=1, keepdims=True)
         else:
             means = self.mean + self.spread * means

@@ -26,11 +26,11 @@ class Vae(Stored, tag="Vae"):
 
     def sample(self, rows: np.ndarray, observed: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         noise = rng.standard_normal((len(rows), self.n_latent + len(self.coding.real)), np.float32)
-        luck = rng.random((len(rows), 1 + len(self.coding.categorical)))
+        uniforms = rng.random((len(rows), 1 + len(self.coding.categorical)))
         drawn = np.empty_like(rows)
         for start in range(0, len(rows), _CHUNK_ROWS):
             part = slice(start, start + _CHUNK_ROWS)
-            drawn[part] = self._draw(rows[part], observed[part], noise[part], luck[part])
+            drawn[part] = self._draw(rows[part], observed[part], noise[part], uniforms[part])
         return drawn
 
     def prior(self, inputs: Any) -> tuple[Any, Any, Any]:
@@ -43,14 +43,14 @@ class Vae(Stored, tag="Vae"):
         outputs, split = self.decoder(latent_and_inputs), 2 * len(self.coding.real)
         return *gaussian(outputs[:, :split]), outputs[:, split:].reshape(len(outputs), *self.coding.levels.shape)
 
-    def _draw(self, rows: np.ndarray, observed: np.ndarray, noise: np.ndarray, luck: np.ndarray) -> np.ndarray:
+    def _draw(self, rows: np.ndarray, observed: np.ndarray, noise: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
         inputs = masked_inputs(self.coding, rows, observed)
         logits, means, log_spreads = self.prior(inputs)
-        mode = np.arange(len(rows)), pick(relative_odds(logits.T.copy()), luck[:, 0])
+        mode = np.arange(len(rows)), pick(relative_odds(logits.T), uniforms[:, 0])
         latent = means[mode] + np.exp(log_spreads[mode]) * noise[:, : self.n_latent]
         means, log_spreads, logits = self.decode(np.hstack([latent, inputs]))
         odds = relative_odds(np.moveaxis(np.where(np.isnan(self.coding.levels), -np.inf, logits), -1, 0))
-        picks = pick(odds * ~np.isnan(self.coding.levels.T[:, None]), luck[:, 1:])
+        picks = pick(odds * ~np.isnan(self.coding.levels.T[:, None]), uniforms[:, 1:])
         return self.coding.fill(rows, observed, means + np.exp(log_spreads) * noise[:, self.n_latent :], picks)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from sverl_gym.conditionals.storage import Stored
 
 REACH = 12.0
-"""Scores stop at this size, which keeps their squares accurate in single precision."""
+"""Scores stop at this size."""
 
 _KNOTS = 25
 _TAIL_KNOTS = 18
