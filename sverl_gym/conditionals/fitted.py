@@ -5,9 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
+from sverl_gym.conditionals.alternatives import alternative
 from sverl_gym.conditionals.empirical import Empirical
 from sverl_gym.conditionals.interface import Conditional, Visits, thin
 from sverl_gym.conditionals.storage import Stored
+from sverl_gym.workers import one_thread
 
 _REFERENCE_STATES = 4096
 _COMPARED_COLUMNS = 256
@@ -27,6 +29,17 @@ class Fitted(Stored, tag="Fitted"):
     replicates: list[Conditional]
     cost: float
     """Rough microseconds per draw."""
+
+    @cached_property
+    def alternatives(self) -> list[Conditional]:
+        """A second sampler for each replicate. Results move between the two by about the model's own error.
+
+        They take the same random numbers as the replicates. Counting, the marginal and a user's own model have none.
+        """
+        with one_thread():
+            pairs = enumerate(zip(self.replicates, self.visits, strict=True))
+            found = [alternative(model, visits, place) for place, (model, visits) in pairs]
+        return [model for model in found if model is not None]
 
     def outside(self, rows: np.ndarray) -> np.ndarray:
         """For each row, whether it lies outside the states that the conditional was fitted on.

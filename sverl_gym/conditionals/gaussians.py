@@ -10,7 +10,7 @@ from sverl_gym.conditionals.storage import Stored
 _LEAST_VARIANCE = 1e-8
 _LEAST_CHANCE = 1e-6
 _BLUR = 0.1
-_MOST_ROUNDS = 12
+_MOST_ROUNDS = 10
 _SETTLED = 1e-3
 _CHUNK_NUMBERS = 2**16
 
@@ -53,22 +53,33 @@ class Components(Stored, tag="Components"):
         """`(N,)`, up to a constant that depends only on `d`."""
         return self._expect(_statistics(scores, categories))[1]
 
+    def assign(self, scores: np.ndarray, categories: np.ndarray) -> np.ndarray:
+        """The most likely component `(N,)` of each state."""
+        coefficients, statistics = self._coefficients(), _statistics(scores, categories)
+        return np.concatenate([(part @ coefficients.T).argmax(axis=1) for part in self._chunks(statistics)])
+
     def log_chances(self) -> np.ndarray:
         """`(K, c * L)`, with a floor so that no observation rules out every component."""
         return np.log(np.maximum(self.chances, _LEAST_CHANCE)).reshape(*self.log_weights.shape, -1)
 
     def _expect(self, statistics: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The sums `(K, F)` of each component's share of the statistics `(N, F)`, and the log densities `(N,)`."""
-        gaussian = quadratic_form(self.log_weights, self.means, *invert(self.covariances))
-        coefficients = np.hstack([gaussian, self.log_chances()])
+        coefficients = self._coefficients()
         sums, densities = np.zeros_like(coefficients), []
-        for part in np.array_split(statistics, len(statistics) * len(sums) // _CHUNK_NUMBERS + 1):
+        for part in self._chunks(statistics):
             logits = coefficients @ part.T
             top, odds = logits.max(axis=0), relative_odds(logits)
             totals = odds.sum(axis=0)
             sums += odds.astype(float) @ (part / totals[:, None])
             densities.append(top + np.log(totals))
         return sums, np.concatenate(densities)
+
+    def _coefficients(self) -> np.ndarray:
+        gaussian = quadratic_form(self.log_weights, self.means, *invert(self.covariances))
+        return np.hstack([gaussian, self.log_chances()])
+
+    def _chunks(self, statistics: np.ndarray) -> list[np.ndarray]:
+        return np.array_split(statistics, len(statistics) * len(self.means) // _CHUNK_NUMBERS + 1)
 
     @classmethod
     def _from_sums(cls, sums: np.ndarray, width: int, categories: tuple[int, ...]) -> Components:

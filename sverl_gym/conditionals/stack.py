@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import ClassVar
 from weakref import WeakSet
@@ -10,10 +10,13 @@ from weakref import WeakSet
 import numpy as np
 
 from sverl_gym.conditionals.coding import pick
-from sverl_gym.conditionals.gaussians import Components, invert, n_products, products, quadratic_form, relative_odds
+from sverl_gym.conditionals.gaussians import Components, invert, n_products, products, quadratic_form
 from sverl_gym.conditionals.storage import Stored
 
 _LEAST_SPREAD = 1e-14
+_OUT_OF_RANGE = 2.5
+_NOISE_ROWS = 2**16
+_TIED = 1e-5
 _CHUNK_NUMBERS = 2**17
 _MOST_BYTES_EACH = 2**27
 _MOST_BYTES_IN_ALL = 2**28
@@ -28,11 +31,15 @@ class Stack(Stored, tag="Stack"):
     components: Components
     mixing: np.ndarray | None = None
     """`(B, d, d)`, from the whitened coordinates in which the components lie to the scores. None is the identity."""
+    ranges: np.ndarray | None = None
+    """`(2, B, K, d)`: the lowest and highest scores of each component's own states. None is no limit."""
 
     @classmethod
     def of(cls, real: list[np.ndarray], categorical: list[np.ndarray], fits: list[Whitened]) -> Stack:
         parts = (np.stack([getattr(fit.components, field.name) for fit in fits]) for field in fields(Components))
-        return cls(np.stack(real), np.stack(categorical), Components(*parts), np.stack([fit.mixing for fit in fits]))
+        mixing = np.stack([fit.mixing for fit in fits])
+        ranges = None if fits[0].ranges is None else np.stack([fit.ranges for fit in fits], axis=1)
+        return cls(np.stack(real), np.stack(categorical), Components(*parts), mixing, ranges)
 
     @property
     def n_components(self) -> int:
@@ -58,37 +65,64 @@ class Stack(Stored, tag="Stack"):
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         blocks, model = np.arange(scores.shape[1]), self.components
         places = self._places(seen)
-        readers, forms, precisions = self._table.arrays
+        readers, _, precisions = self._table.arrays
         known = _apply(readers[places], scores)
-        chosen = self._choose(forms, places, known, categories, uniforms[..., 0])
+        chosen = np.zeros_like(places)
+        if self.n_components > 1 and places.size:
+            chosen = self._choose(places, known, np.where(seen, scores, np.nan), categories, uniforms[..., 0])
         # Matheron's rule: draw from the whole component, then regress away the gap to what was observed. Unlike a
         # factor of each conditional covariance, it gives different coalitions nearly the same draw from the same noise.
         means, precision = model.means[blocks, chosen], precisions[places, chosen]
         free = means + _apply(self._factors[blocks, chosen], noise)
         drawn = free + _apply(model.covariances[blocks, chosen], _apply(precision, known - free))
-        distances = np.einsum("mbi,mbi->mb", known - means, _apply(precision, known - means))
+        gaps = known - means
+        distances = np.vecdot(gaps, _apply(precision, gaps))
         picks = np.empty(categories.shape[:3], np.intp)
         if self.categorical.size:
             picks = pick(model.chances[blocks, chosen].transpose(3, 0, 1, 2), uniforms[..., 1:])
         return (drawn.swapaxes(0, 1) @ self._mixing.mT).swapaxes(0, 1), picks, distances
 
     def _choose(
-        self, forms: np.ndarray, places: np.ndarray, known: np.ndarray, categories: np.ndarray, uniforms: np.ndarray
+        self,
+        places: np.ndarray,
+        known: np.ndarray,
+        scores: np.ndarray,
+        categories: np.ndarray,
+        uniforms: np.ndarray,
     ) -> np.ndarray:
-        """A component `(m, B)` for each row and block, by its weight times its density at what is observed."""
-        if self.n_components == 1 or not places.size:
-            return np.zeros_like(places)
-        order = places.ravel().argsort(kind="stable")
-        ordered, terms = places.ravel()[order], products(known.reshape(places.size, -1)[order])
+        """A component `(m, B)` by its weight times its density at what is observed. Hidden `scores` are NaN.
+
+        It takes the largest logit under Gumbel noise, so coalitions that share the noise often share the component.
+        """
+        order = places.argsort(axis=None, kind="stable")
+        rows, blocks = np.divmod(order, places.shape[1])
+        ordered, terms, forms = places.take(order), products(known[rows, blocks]), self._table.arrays[1]
         logits = np.empty((places.size, self.n_components))
-        for start, end in pairwise([0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), places.size]):
-            terms[start:end].dot(forms[ordered[start]], out=logits[start:end])
+        edges = [0, *((ordered[1:] != ordered[:-1]).nonzero()[0] + 1).tolist(), places.size]
+        for start, end in pairwise(edges):
+            terms[start:end].dot(forms[ordered[start]], logits[start:end])
         if self.categorical.size:
-            chances = categories.reshape(*places.shape, -1).swapaxes(0, 1) @ self._log_chances
-            logits += chances.swapaxes(0, 1).reshape(logits.shape)[order]
-        chosen = np.empty(places.size, np.intp)
-        chosen[order] = pick(relative_odds(logits.T), uniforms.ravel()[order])
-        return chosen.reshape(places.shape)
+            logits += (categories.reshape(*places.shape, -1).swapaxes(0, 1) @ self._log_chances)[blocks, rows]
+        logits += _gumbels(self.n_components)[(uniforms[rows, blocks] * _NOISE_ROWS).astype(np.intp)]
+        chosen = np.empty_like(places)
+        chosen[rows, blocks] = self._best_in_range(logits, scores[rows, blocks].astype(np.float32), blocks)
+        return chosen
+
+    def _best_in_range(self, logits: np.ndarray, scores: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+        """The largest of each row of `logits`, less a penalty where a component's range excludes the `scores`.
+
+        That keeps a Gaussian's tail from reaching across a hard edge, such as a wall or a gap between modes.
+        """
+        best = logits.argmax(axis=1)
+        if self.ranges is None:
+            return best
+        low, high = self.ranges[:, blocks, best]
+        (rows,) = ((scores < low) | (scores > high)).any(axis=1).nonzero()
+        if len(rows):
+            low, high = self._ranges_by_column if len(self.real) == 1 else self._ranges_by_column[:, :, blocks[rows]]
+            values = np.ascontiguousarray(scores[rows].T)[..., None]
+            best[rows] = (logits[rows] - _OUT_OF_RANGE * ((values < low) | (values > high)).any(axis=0)).argmax(axis=1)
+        return best
 
     def _places(self, seen: np.ndarray) -> np.ndarray:
         """Where the table holds the matrices for each row's mask in each block, `(m, B)`."""
@@ -138,6 +172,10 @@ class Stack(Stored, tag="Stack"):
         return np.tile(np.eye(width), (count, 1, 1)) if self.mixing is None else self.mixing
 
     @cached_property
+    def _ranges_by_column(self) -> np.ndarray:
+        return np.ascontiguousarray(np.moveaxis(self.ranges, -1, 1))
+
+    @cached_property
     def _factors(self) -> np.ndarray:
         return np.linalg.cholesky(self.components.covariances)
 
@@ -152,16 +190,36 @@ class Whitened:
 
     mixing: np.ndarray
     components: Components
+    ranges: np.ndarray | None
 
     @classmethod
     def fit(cls, scores: np.ndarray, categories: np.ndarray, count: int, rng: np.random.Generator) -> Whitened:
         _, lengths, axes = np.linalg.svd(np.linalg.qr(scores, mode="r"))
         spreads = np.maximum(np.pad(lengths, (0, len(axes) - len(lengths))) / np.sqrt(len(scores)), _LEAST_SPREAD)
-        return cls(axes.T * spreads, Components.fit(scores @ (axes.T / spreads), categories, count, rng))
+        white = scores @ (axes.T / spreads)
+        components = Components.fit(white, categories, count, rng)
+        ranges = None if count == 1 else _ranges(scores, components.assign(white, categories), count)
+        return cls(axes.T * spreads, components, ranges)
 
     def log_density(self, scores: np.ndarray, categories: np.ndarray) -> np.ndarray:
         """`(N,)`, up to a constant that all fits on the same states share."""
         return self.components.log_density(np.linalg.solve(self.mixing, scores.T).T, categories)
+
+
+def _ranges(scores: np.ndarray, owners: np.ndarray, count: int) -> np.ndarray:
+    """`(2, K, d)`: the range of each component's own scores, widened by the mean gap between them."""
+    ranges = np.zeros((2, count, scores.shape[1]), np.float32)
+    present, starts, sizes = np.unique(np.sort(owners), return_index=True, return_counts=True)
+    low, high = (extreme.reduceat(scores[owners.argsort()], starts) for extreme in (np.minimum, np.maximum))
+    gaps = (high - low) / np.maximum(sizes - 1, 1)[:, None] + np.where(high - low < _TIED, _TIED, 0)
+    ranges[:, present] = low - gaps, high + gaps
+    return ranges
+
+
+@cache
+def _gumbels(count: int) -> np.ndarray:
+    """Rows of `count` Gumbel numbers, as windows on one sequence. Looking a row up is far cheaper than drawing it."""
+    return np.lib.stride_tricks.sliding_window_view(np.random.default_rng(0).gumbel(size=_NOISE_ROWS + count), count)
 
 
 def _apply(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:

@@ -25,7 +25,7 @@ _COMPONENTS = ((4, 16), (16, 128))
 """How many components are tried, and how many are granted if those beat fewer."""
 _STATES_PER_COMPONENT = 10
 # A draw's time grows with the coefficients of all components. Past the quick number, only enough are allowed.
-_QUICK_COEFFICIENTS = 2000
+_QUICK_COEFFICIENTS = 4000
 _ENOUGH_COMPONENTS = 32
 _MOST_COEFFICIENTS = 6000
 _GAIN_WORTH_COMPONENTS = 0.003
@@ -82,7 +82,7 @@ def merge_entangled(
     held-out states leaves them just as likely, however well or badly that mixture fits.
     """
     (whole,) = one_block(kinds)
-    count = min(_most_components(whole, len(train)), _ENOUGH_COMPONENTS)
+    count = min(most_components(whole, len(train)), _ENOUGH_COMPONENTS)
     if len(blocks) == 1 or count < 4 or len(held_out) < 10 * _FEWEST_FOLDS:
         return blocks
     coding, rng = Coding.fit(kinds, train), np.random.default_rng(seed)
@@ -105,10 +105,11 @@ def merge_entangled(
     return [merged, *(block for block in blocks if block not in joined)]
 
 
-def _most_components(block: Block, n_states: int) -> int:
+def most_components(block: Block, n_states: int) -> int:
+    """How many components a draw can afford, and that many states can fit."""
     work = n_products(len(block.real)) + len(block.categorical)
     affordable = max(_QUICK_COEFFICIENTS // work, min(_MOST_COEFFICIENTS // work, _ENOUGH_COMPONENTS))
-    return min(affordable, n_states // _STATES_PER_COMPONENT)
+    return min(affordable, _COMPONENTS[-1][1], n_states // _STATES_PER_COMPONENT)
 
 
 def _size(
@@ -121,7 +122,7 @@ def _size(
 
     The block gets many more than suit a single fit, because averaging the replicates removes variance but no blur.
     """
-    most = _most_components(block, len(train[0]))
+    most = most_components(block, len(train[0]))
     best = Whitened.fit(*train, 1, rng).log_density(*held_out)
     for tried, granted in _COMPONENTS:
         if most < 3 or block.n_components == most:

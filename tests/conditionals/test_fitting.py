@@ -119,9 +119,10 @@ def test_auto_does_not_count_a_repeated_path_through_a_continuous_space(fit, sou
     fitted = fit("auto", source(path, explored=lambda: explored))
     assert fitted.name == "mixture"
     drawn = fitted.replicates[0].sample(explored, np.tile([True, False], (500, 1)), np.random.default_rng(0))
-    # Off the path, what is observed must still count: the second column peaks where the first is about -0.5.
-    near = np.abs(explored[:, 0] + 0.5) < 0.05
-    assert drawn[near, 1].mean() > 0.7
+    # Off the path, the second column is that of the point whose first column is nearest.
+    points = path(None, 10)
+    nearest = points[np.abs(explored[:, :1] - points[:, 0]).argmin(axis=1)]
+    np.testing.assert_allclose(drawn[:, 1], nearest[:, 1], atol=1e-3)
 
 
 def test_the_number_of_states_follows_the_tolerance_up_to_the_cap(fit, source):
@@ -130,6 +131,35 @@ def test_the_number_of_states_follows_the_tolerance_up_to_the_cap(fit, source):
 
     assert count(tolerance=0.2) < count(tolerance=0.002) == 160_000
     assert count(n_states=3200) == 3200
+
+
+@pytest.mark.parametrize(("choice", "draw"), [("auto", mixed), ("auto", dice), ("neighbours", mixed)])
+def test_choosing_evaluates_the_policy_on_at_most_half_as_many_states_as_were_visited(fit, source, choice, draw):
+    evaluated = []
+
+    def outputs(rows):
+        evaluated.append(len(rows))
+        return rows[:, :2]
+
+    fitted = fit(choice, source(draw, outputs=outputs, most_states=48_000), tolerance=0.001)
+    assert 0 < sum(evaluated) <= sum(map(len, fitted.visits)) / 2
+
+
+def test_alternatives_pair_with_the_replicates_and_survive_saving(fitted, draws):
+    if fitted.name == "marginal":
+        assert fitted.alternatives == []
+        return
+    question = [0.3, 0, 0, 0, 0, 0], [1, 0, 0, 0, 0, 0], 100
+    drawn, usual = draws(fitted.alternatives, *question), draws(fitted.replicates, *question)
+    np.testing.assert_array_equal(draws(Fitted.from_arrays(fitted.to_arrays()).alternatives, *question), drawn)
+    assert drawn.shape == usual.shape
+    assert (drawn != usual).any()
+    assert (drawn[:, 0] == np.float32(0.3)).all()
+    assert drawn[:, 1].mean() == pytest.approx(0.09, abs=0.03)
+
+
+def test_counting_and_a_users_conditional_have_no_alternatives(fit, source):
+    assert fit("auto", source(dice)).alternatives == fit(Means(), source(dice)).alternatives == []
 
 
 def test_a_slow_env_gets_fewer_replicates(fit, source):
@@ -157,6 +187,8 @@ def test_a_handful_of_logged_states_is_enough(fit, source, draws, choice, count)
     drawn = draws(fitted.replicates, rows[0], [0] * 6, 2000)
     np.testing.assert_allclose(drawn.mean(axis=0), rows.mean(axis=0), rtol=0.1, atol=0.05)
     assert fitted.outside(rows + 50).all()
+    if fitted.name in ("mixture", "neighbours"):
+        assert np.isfinite(draws(fitted.alternatives, rows[0], [1, 0, 0, 0, 1, 0], 5)).all()
 
 
 def test_a_column_that_is_never_observed_is_drawn_with_its_state(fit, source, draws):

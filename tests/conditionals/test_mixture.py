@@ -92,6 +92,49 @@ def test_far_from_the_data_draws_stay_of_the_datas_size(curved, draws):
     assert np.abs(draws(curved.replicates, [1e6, 0], [1, 0])[:, 1]).mean() < 1
 
 
+def test_beyond_the_data_draws_come_from_the_nearest_states(curved, draws):
+    assert draws(curved.replicates, [1.5, 0], [1, 0])[:, 1].mean() == pytest.approx(1, abs=0.05)
+    assert np.abs(draws(curved.replicates, [0, 3], [0, 1])[:, 0]).min() > 0.95
+
+
+@pytest.mark.parametrize("spread", [1, 1e-3, 1e-9])
+@pytest.mark.parametrize("level", ["standard_normal", "random", "lognormal"])
+def test_nearly_equal_columns_keep_their_difference(fit, source, level, spread):
+    def prices(rng, count):
+        first = 100 * getattr(rng, level)(size=count)
+        return np.column_stack([first, first + spread * rng.standard_normal(count)])
+
+    fitted = fit("auto", source(prices, outputs=lambda rows: np.diff(rows) / spread, most_states=8000), n_states=8000)
+    rng = np.random.default_rng(99)
+    rows, observed = prices(rng, 2000), np.eye(3, 2, dtype=bool)[np.arange(2000) % 3]
+    gaps = np.diff(np.vstack([model.sample(rows, observed, rng) for model in fitted.replicates])) / spread
+    assert np.mean(gaps**2) == pytest.approx(1, abs=0.2)
+
+
+def test_a_spike_and_its_rare_transients_both_stay_on_the_circle(fit, source):
+    def swings(rng, count):
+        angle = np.where(rng.random(count) < 0.1, rng.uniform(-np.pi, np.pi, count), rng.normal(0.1, 0.002, count))
+        return np.float32([np.cos(angle), np.sin(angle)]).T
+
+    model, rng = (
+        fit("auto", source(swings, most_states=128_000), n_states=128_000).replicates[0],
+        np.random.default_rng(1),
+    )
+    rows = swings(rng, 5000)
+    drawn = model.sample(rows, np.tile([True, False], (5000, 1)), rng)
+    spike = np.abs(rows[:, 1] - 0.1) < 0.004
+    assert np.median(np.abs(drawn - rows)[spike, 1]) < 0.001
+    assert np.quantile(np.abs(np.hypot(*drawn[~spike].T) - 1), 0.95) < 0.01
+
+
+def test_draws_keep_to_their_side_of_a_hard_edge(fit, source, draws):
+    def steps(rng, count):
+        x = rng.uniform(-1, 1, count)
+        return np.float32([x, np.sign(x) * rng.uniform(1, 2, count)]).T
+
+    assert np.mean(draws(fit("auto", source(steps)).replicates, [0.02, 0], [1, 0])[:, 1] > 0) > 0.95
+
+
 def test_draws_do_not_depend_on_what_is_cached(curved, monkeypatch):
     rows, observed = parabola(np.random.default_rng(0), 300), np.random.default_rng(1).random((300, 2)) < 0.5
     expected = curved.replicates[0].sample(rows, observed, np.random.default_rng(2))
