@@ -26,6 +26,7 @@ class Answer:
     env_steps: float = 0
     settings: dict[str, Any] = field(default_factory=dict)
     diagnostics: dict[str, Any] = field(default_factory=dict)
+    model_shift: np.ndarray | None = None
 
 
 def to_explanation(
@@ -65,6 +66,7 @@ def to_explanation(
             feature_values=None if readings is None else readings[index],
             picture=features.picture(states[index].row) if states else None,
             effects=effects,
+            model_shift=_model_shift(answer, place, scalar),
             **shared,
             **fields,
         )
@@ -87,6 +89,12 @@ def _cost(answers: Sequence[Answer], began: float) -> dict[str, Any]:
 def _actions_taken(problem: Problem, view: View) -> np.ndarray:
     """The agent's likeliest action."""
     return problem.policy.outputs(view.rows, view.legal, view.memory).argmax(axis=1)
+
+
+def _model_shift(answer: Answer, place: int, scalar: bool) -> np.ndarray | float:
+    if answer.model_shift is None:
+        return 0.0
+    return answer.model_shift[:, place] if scalar else np.split(answer.model_shift, answer.n_states, axis=1)[place]
 
 
 def _one_state(answer: Answer, place: int) -> tuple[Estimate, Effects | None]:
@@ -127,6 +135,8 @@ def _settings(problem: Problem, question: Question, answer: Answer, averaged: bo
 def _diagnostics(answers: Sequence[Answer]) -> dict[str, Any]:
     """The first answer's, with the shares and the errors taken over all of them."""
     found: dict[str, Any] = answers[0].diagnostics | {"converged": all(answer.estimate.converged for answer in answers)}
+    if any("model_error" in answer.diagnostics for answer in answers):
+        found["model_error"] = "not measured"
     if alike := [answer.diagnostics["alike_in"] for answer in answers if "alike_in" in answer.diagnostics]:
         found |= {"alike_in": min(alike), "converged": False}
     if "constant_features" in found:

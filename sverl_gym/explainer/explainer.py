@@ -227,8 +227,8 @@ class Explainer:
         def in_time() -> T:
             fits = self._sampled.fits
             fits.fit()
-            fitted: tuple[T, int | None] = current_run().fit_in(played, budget, ROLLING_OUT)
-            result, size = fitted
+            result: Any
+            result, size = current_run().fit_in(played, budget, ROLLING_OUT)
             if size is None and fits.states_in_time is None:
                 return result
             sizes = {"n_states": fits.states_in_time or self._problem.options.n_states or fits.n_states}

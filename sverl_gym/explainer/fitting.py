@@ -140,6 +140,14 @@ class FitCache:
     def samplers(self) -> Models:
         return Models(Broadcast(self.conditional.replicates), self.conditional.cost)
 
+    @cached_property
+    def alternatives(self) -> Models | None:
+        """The second conditional, if the first is a model and not its own definition. A surrogate's is a sampler."""
+        if self.problem.options.conditional == "surrogate":
+            return self.samplers
+        found = self.conditional.alternatives
+        return Models(Broadcast(found), self.conditional.cost) if found else None
+
     def models(self, kind: str) -> Models:
         """What stands in for the hidden features in a question of this kind."""
         problem, actions = self.problem, self.problem.policy.actions

@@ -3,12 +3,14 @@
 import itertools
 import math
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from sverl_gym.explainer import off_data
+from sverl_gym.explainer import model_error, off_data
 from sverl_gym.explainer.answers import Answer
 from sverl_gym.explainer.fitting import FitCache
 from sverl_gym.explainer.locating import Locator, State
@@ -25,10 +27,10 @@ from sverl_gym.explainer.spending import (
     solve,
 )
 from sverl_gym.games.constants import Varying
-from sverl_gym.games.excursions import ActionTrials, SharedGame, refine
+from sverl_gym.games.excursions import ActionTrials, SharedGame, combined, refine
 from sverl_gym.games.performance import PerformanceGame
 from sverl_gym.games.predictions import PredictionGame
-from sverl_gym.games.setting import EVALUATING, ROLLING_OUT
+from sverl_gym.games.setting import EVALUATING, ROLLING_OUT, Models
 from sverl_gym.results.wording import stopped_note
 from sverl_gym.rollouts.acting import View
 from sverl_gym.rollouts.masking import split_masks
@@ -40,6 +42,8 @@ from sverl_gym.shapley.estimates import shows_no_error
 from sverl_gym.simulator import Start
 from sverl_gym.simulator.stack import time_limits
 from sverl_gym.workers import Broadcast
+
+type Game = PerformanceGame | PredictionGame
 
 _OUTPUTS_PER_GAME = 1024
 _ROUGH_EVALUATIONS = 20_000
@@ -158,7 +162,12 @@ class SampledMode:
         default = share * default_steps(settings, GLOBAL if question.scope == "global" else LOCAL)
         spending = Spending.on(problem, question, view, default)
         players = fits.varying(None if view is None else view.rows, rollouts=True)
-        found, effects = solve(Varying(game, players), question, spending)
+
+        def other(models: Models) -> PerformanceGame:
+            return PerformanceGame(settings, models, starts, question.scope)
+
+        answer, steps = self._solve(game, other, players, question, spending)
+        found = answer.estimate
         diagnostics: dict[str, Any] = {"restore": starts.value.how(problem.world)}
         if game.rare_events and players.any() and shows_no_error(found.stderr, np.vstack([found.values, found.full])):
             diagnostics["alike_in"] = game.streams
@@ -166,8 +175,22 @@ class SampledMode:
             diagnostics["ends_alike_in"] = game.seeing_rollouts
         if blind := game.blind_states():
             diagnostics |= off_data.in_rollouts(fits.conditional, blind[0], problem.features.expand(blind[1]))
-        steps = found.cost + (effects.cost if effects else 0)
-        return self._answer(found, effects, spending, players, diagnostics, steps)
+        return replace(answer, env_steps=steps, diagnostics=answer.diagnostics | diagnostics)
+
+    def _solve(
+        self, game: Game, other: Callable[[Models], Game], players: np.ndarray, question: Question, spending: Spending
+    ) -> tuple[Answer, float]:
+        """The answer and its cost. `other` gives the same game under a second conditional."""
+        first, second, shift, cost = partial(solve, Varying(game, players), question), self.fits.alternatives, None, 0.0
+        if second is None:
+            found, effects = first(spending)
+        else:
+            (found, effects), left = model_error.leaving_room(first, spending)
+            again = partial(solve, Varying(other(second), players), replace(question, effects=False))
+            shift, cost = model_error.measure(found, lambda part: again(part)[0], spending, left)
+        return self._answer(found, effects, shift, spending, players), cost + found.cost + (
+            effects.cost if effects else 0
+        )
 
     def _shared(self, starts: Broadcast, view: View, question: Question, share: float) -> tuple[Answer | None, float]:
         """Local SVERL-P from shared rollouts, or None if they cannot be shared, and the env steps spent."""
@@ -204,7 +227,18 @@ class SampledMode:
         diagnostics = {"restore": starts.value.how(world), **self._off_data(view)}
         if trials.rare_events and trials.all_alike and players.any():
             diagnostics["alike_in"] = trials.streams * trials.groups
-        return self._answer(pooled.widen(found), effects, rolling, players, diagnostics, trials.spent), trials.spent
+        shift = None
+        if fits.alternatives and not current_run().stopping:  # the rollouts serve the second conditional too
+            second = Varying(
+                SharedGame(self._game("policy", view, math.inf, fits.alternatives), trials, pooled=True), players
+            )
+            rough = replace(evaluating, budget=evaluating.budget / (3 if policies.noisy else 1), tolerance=None)
+            shift = model_error.shift(
+                pooled.widen(found),
+                second.widen(combined(estimate(second, estimator=question.estimator, **vars(rough)))),
+            )
+        answer = self._answer(pooled.widen(found), effects, shift, rolling, players)
+        return replace(answer, env_steps=trials.spent, diagnostics=answer.diagnostics | diagnostics), trials.spent
 
     def _predictions(self, view: View | None, question: Question) -> list[Answer]:
         if view is None:
@@ -215,27 +249,27 @@ class SampledMode:
 
     def _prediction(self, view: View | None, question: Question, share: float) -> Answer:
         problem, fits, kind = self.problem, self.fits, question.kind
-        game = self._game(
-            kind, self._typical_states(question.start) if view is None else view, question.budget or math.inf
-        )
+        states, budget = self._typical_states(question.start) if view is None else view, question.budget or math.inf
+        game = self._game(kind, states, budget)
         probabilities = kind == "policy" and not problem.policy.actions.continuous
         spending = Spending.on(
             problem, question, view, default_evaluations(game, share), 1.0 if probabilities else None
         )
-        varying = Varying(game, fits.varying(None if view is None else view.rows, rollouts=False))
-        found, effects = solve(varying, question, spending)
-        found = replace(found, evaluations=round(found.cost + (effects.cost if effects else 0)))
-        answer = self._answer(
-            found, effects, spending, varying.players, {} if view is None else self._off_data(view), 0
+        players = fits.varying(None if view is None else view.rows, rollouts=False)
+        answer, cost = self._solve(game, partial(self._game, kind, states, budget), players, question, spending)
+        return replace(
+            answer,
+            estimate=replace(answer.estimate, evaluations=round(cost)),
+            n_states=game.n_states,
+            settings=answer.settings | ({} if kind == "policy" else {"value_source": fits.value_source(kind)}),
+            diagnostics=answer.diagnostics | ({} if view is None else self._off_data(view)),
         )
-        source = {} if kind == "policy" else {"value_source": fits.value_source(kind)}
-        return replace(answer, n_states=game.n_states, settings=answer.settings | source)
 
-    def _game(self, kind: str, states: View | Visited, budget: float) -> PredictionGame:
+    def _game(self, kind: str, states: View | Visited, budget: float, models: Models | None = None) -> PredictionGame:
         problem, fits = self.problem, self.fits
         target = fits.target(kind)
         return PredictionGame(
-            problem.features, target, fits.models(kind), states, problem.workers, budget, fits.repeatable
+            problem.features, target, models or fits.models(kind), states, problem.workers, budget, fits.repeatable
         )
 
     def _typical_states(self, start: str) -> Visited:
@@ -253,10 +287,9 @@ class SampledMode:
         self,
         found: Estimate,
         effects: Effects | None,
+        shift: np.ndarray | None,
         spending: Spending,
         players: np.ndarray,
-        diagnostics: dict,
-        env_steps: float,
     ) -> Answer:
         fitted = self.fits.conditional
         name = "surrogate" if self.problem.options.conditional == "surrogate" else fitted.name
@@ -268,4 +301,6 @@ class SampledMode:
         }
         if not players.all():
             evidence["constant_features"] = tuple(itertools.compress(self.problem.features.names, ~players))
-        return Answer(found, "sampled", 1, effects, env_steps, settings, evidence | diagnostics)
+        if shift is None and self.fits.alternatives:
+            evidence["model_error"] = "not measured"
+        return Answer(found, "sampled", 1, effects, 0, settings, evidence, shift)

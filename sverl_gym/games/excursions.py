@@ -190,8 +190,11 @@ def refine(
     except OutOfTime:
         if not current_run().stopping:
             raise
-        return _combined(solve(False), trials) if valid() else None
-    return _combined(solve(True), trials) if valid() else None
+    if not valid():
+        return None
+    estimate = solve(not current_run().stopping)
+    trials.all_alike = shows_no_error(_rollout_error(estimate)[:-2], np.vstack([estimate.values, estimate.full]))
+    return combined(estimate)
 
 
 def _streams_wanted(trials: ActionTrials, estimate: Estimate, tolerance: float) -> int:
@@ -209,9 +212,8 @@ def _rollout_error(estimate: Estimate) -> np.ndarray:
     return standard_error(estimate.deviations[..., 0] - estimate.deviations[..., 1])
 
 
-def _combined(estimate: Estimate, trials: ActionTrials) -> Estimate:
+def combined(estimate: Estimate) -> Estimate:
     """The values from the pooled rollouts, which a return's ratio biases least, with the errors from the groups."""
-    trials.all_alike = shows_no_error(_rollout_error(estimate)[:-2], np.vstack([estimate.values, estimate.full]))
     sampling = np.hypot(estimate.sampling_stderr[:, 1], _rollout_error(estimate)[:-2])
     return replace(
         estimate,

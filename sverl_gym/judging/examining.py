@@ -29,7 +29,7 @@ from sverl_gym.simulator.stack import env_name, is_stock
 from sverl_gym.simulator.vec_envs import plain_env
 
 _LEAST_PATIENCE = 10_000
-_JITTERED_EPISODES = 8
+_JITTERED_EPISODES, _STOCK_STEPS = 8, 200
 
 
 def examine(subject: Subject, features: Features, actions: Actions, policy: Policy) -> tuple[World, float]:
@@ -93,7 +93,9 @@ def examine(subject: Subject, features: Features, actions: Actions, policy: Poli
     if isinstance(subject.template, FirstLane):
         world = _as_batches(world, subject.template)
     with closing(world.simulator):
-        return replace(world, profile=replace(world.profile, jitter=_needs_jitter(world))), transcript.step_seconds
+        return replace(
+            world, profile=replace(world.profile, jitter=_needs_jitter(world, is_stock(subject.template)))
+        ), transcript.step_seconds
 
 
 def _some(transcript: Transcript) -> list[Episode]:
@@ -186,24 +188,26 @@ def _sharing_arrays(copies: Copies, episodes: list[Episode]) -> Copies:
     return sharing
 
 
-def _episodes(world: World, count: int, jitter: bool = False) -> Episodes:
+def _episodes(world: World, count: int, jitter: bool = False, cut: int | None = None) -> Episodes:
     waves = np.array_split(np.arange(2000, 2000 + count), -(-count // world.simulator.most_lanes))
-    return Episodes.join([play_episodes(world, seeds, jitter=jitter) for seeds in waves])
+    return Episodes.join([play_episodes(world, seeds, jitter=jitter, cut=cut) for seeds in waves])
 
 
-def _needs_jitter(world: World) -> bool:
+def _needs_jitter(world: World, stock: bool) -> bool:
     """Whether a tiny change of the actions leads to quite other episodes, and yet to the same mean return."""
     if world.policy.actions.space.dtype.kind != "f" or not world.profile.repeatable or world.profile.random_agent:
         return False
     for count in (2, _JITTERED_EPISODES):
-        still, shaken = _episodes(world, count), _episodes(world, count, jitter=True)
+        # Gymnasium's own envs give no action an exact meaning, so the start of an episode tells enough.
+        cut = _STOCK_STEPS * _JITTERED_EPISODES // max(count, 4) if stock else None
+        still, shaken = (_episodes(world, count, jitter, cut) for jitter in (False, True))
         scale, parted = still.rows.std(axis=0, dtype=float) + 1e-30, 0
         for one, other, length in zip(
             still.firsts, shaken.firsts, np.minimum(still.lengths, shaken.lengths), strict=True
         ):
             gaps = (still.rows[one : one + length] - shaken.rows[other : other + length].astype(float)) / scale
             parted += bool(np.sqrt(np.square(gaps[length // 2 :]).mean()) > 0.1)
-        if 2 * parted < count:
+        if count == 2 and not parted:
             return False
     changes = shaken.returns - still.returns
-    return bool(abs(changes.mean()) <= 2.4 * changes.std(ddof=1) / np.sqrt(len(changes)))
+    return bool(abs(changes.mean()) <= 3.5 * changes.std(ddof=1) / np.sqrt(len(changes)))

@@ -140,8 +140,10 @@ class _Player:
                     "gymnasium.wrappers.TimeLimit(env, steps)."
                 )
         seconds, first = (time.perf_counter() - began) / sum(map(len, episodes)), episodes[0]
-        again = self._episode(0, lambda episode: first.actions[len(episode)], len(first), forgiving=True)
-        repeats = again.rewards == first.rewards and self._same_rows(again, first)
+        repeated = min(len(first), _RANDOM_STEPS) if self.stock else len(first)
+        again = self._episode(0, lambda episode: first.actions[len(episode)], repeated, forgiving=True)
+        rows = (self.layout.encode_many(episode.observations[:repeated]) for episode in (first, again))
+        repeats = again.rewards == first.rewards[:repeated] and np.array_equal(*rows)
         episodes.append(again)
         for seed in range(1000, 1000 + (0 if self.subject.max_envs else 2 if self.stock else 6)):
             if not (episodes[-1].ended or len(episodes[-1]) >= _RANDOM_STEPS):
@@ -218,9 +220,6 @@ class _Player:
     def _at_random(self, episode: Episode) -> Any:
         mask = episode.masks[-1]
         return random_actions(self.policy, 1, None if mask is None else mask[None], self.rng)[0]
-
-    def _same_rows(self, one: Episode, other: Episode) -> bool:
-        return np.array_equal(*(self.layout.encode_many(episode.observations) for episode in (one, other)))
 
     def _checked(self, observation: Any) -> Any:
         self._agent_failed = False

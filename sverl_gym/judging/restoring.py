@@ -73,9 +73,9 @@ class Survey:
             if step in stops:
                 frozen = freeze(env, ours=True)
                 frozen = frozen and frozen.sharing(copies.blueprint or frozen)
-                prints = {} if self.stock and len(layers(env)) <= 2 else fingerprints(env)
+                prints = fingerprints(env, wrappers_only=self.stock)
                 self.checkpoints.append(Checkpoint(frozen, step, rows[-1], episode.actions[step:], prints))
-                if frozen and index < 4 and step == len(episode) // 2:
+                if frozen and index < 4 and step == len(episode) // (8 if self.stock else 2):
                     self.copyable &= self._copies_faithfully(episode, step, frozen, prints)
             row, _, ended = fleet.step(np.array([action]))
             if ended[0]:
@@ -94,7 +94,7 @@ class Survey:
         try:
             twin = frozen.thaw()
             if not self.repeatable:
-                return fingerprints(twin) == prints
+                return fingerprints(twin, wrappers_only=self.stock) == prints
             env, observation = copies.begin(episode.seed)
             row = copies.layout.encode(observation)
             original = alone(copies, env, row)

@@ -26,11 +26,12 @@ def bars(result: Explanation, ax: Axes | None = None, *, top: int = TOP, level: 
     """
     result = style.explanation_in(result, "bars", scalar=False)
     ranking, reach = rank(result, top), critical_value(level, result.degrees_of_freedom)
-    intervals = f", with {100 * level:g}% intervals" if ranking.stderr.any() else ""
+    intervals = f", with {100 * level:g}% intervals" if ranking.error.any() else ""
+    intervals += "\n(thick: sampling alone; thin: with the conditional's error)" if ranking.model_error.any() else ""
     label = f"{'mean size of the share' if result.many else 'share'} of {wording.quantity(result)}{intervals}"
     if result.output_names is None:
         ax = style.axes(ax, WIDTH, _height(ranking))
-        _draw_bars(ax, ranking.values, reach * ranking.stderr)
+        _draw_bars(ax, ranking, reach)
         _mark_effects(ax, result, ranking, reach)
         style.caption(ax, wording.question(result), label)
     else:
@@ -40,7 +41,7 @@ def bars(result: Explanation, ax: Axes | None = None, *, top: int = TOP, level: 
             if panel is not ax:
                 panel.sharex(ax)
                 style.name_rows(panel, [""] * len(ranking.names))
-            _draw_bars(panel, ranking.values[:, index], reach * ranking.stderr[:, index])
+            _draw_bars(panel, ranking, reach, index)
             style.caption(panel, "")
             panel.set_xlabel(style.short(names[index], 18), fontsize=9, **LITERAL)
             panel.tick_params(axis="x", labelsize=8)
@@ -62,7 +63,7 @@ def waterfall(result: Explanation, ax: Axes | None = None, *, top: int = TOP, le
     ax = style.axes(ax, WIDTH, _height(ranking) + 0.6)
     stops = result.base_value + np.concatenate([[0], np.cumsum(ranking.values)])
     rows = np.arange(1, len(stops))
-    _draw_bars(ax, ranking.values, reach * ranking.stderr, rows, stops[:-1])
+    _draw_bars(ax, ranking, reach, rows=rows, left=stops[:-1])
     ax.vlines(stops, np.arange(len(stops)), np.arange(len(stops)) + 1, color=FAINT, linewidth=0.8, zorder=0)
     ends_error = reach * np.array([result.base_stderr, result.full_stderr])
     ax.errorbar(stops[[0, -1]], [0, len(stops)], xerr=ends_error, fmt="o", color=INK, linewidth=1)
@@ -115,13 +116,23 @@ def _labels(result: Explanation, ranking: Ranking) -> list[str]:
 
 
 def _draw_bars(
-    ax: Axes, values: np.ndarray, reach: np.ndarray, rows: np.ndarray | None = None, left: np.ndarray | None = None
+    ax: Axes,
+    ranking: Ranking,
+    reach: float,
+    output: int | None = None,
+    rows: np.ndarray | None = None,
+    left: np.ndarray | None = None,
 ) -> None:
+    columns = (ranking.values, reach * ranking.stderr, reach * ranking.error)
+    values, sampling, both = (column if output is None else column[:, output] for column in columns)
     if rows is None:
         rows = np.arange(len(values))
         ax.axvline(0, color=FAINT, linewidth=0.8)
-    errors = reach if reach.any() else None
+    errors = both if both.any() else None
     ax.barh(rows, values, 0.7, left, color=style.signed_colours(values), xerr=errors, error_kw={"ecolor": INK, "lw": 1})
+    if ranking.model_error.any():
+        ends = values + (0 if left is None else left)
+        ax.hlines(rows, ends - sampling, ends + sampling, color=INK, linewidth=3)
 
 
 def _mark_effects(ax: Axes, result: Explanation, ranking: Ranking, reach: float) -> None:

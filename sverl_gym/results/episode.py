@@ -62,6 +62,10 @@ class EpisodeExplanation(Result, tag="EpisodeExplanation"):
         return self.explanation.stderr
 
     @property
+    def model_error(self) -> np.ndarray:
+        return self.explanation.model_error
+
+    @property
     def feature_names(self) -> tuple[str, ...]:
         return self.explanation.feature_names
 

@@ -16,7 +16,13 @@ def to_frame(result: Explanation) -> pandas.DataFrame:
     if result.output_names is not None:
         levels["output"] = result.output_names
     low, high = result.interval()
-    columns = {"value": result.values, "stderr": result.stderr, "low": low, "high": high}
+    columns = {
+        "value": result.values,
+        "stderr": result.stderr,
+        "model_error": result.model_error,
+        "low": low,
+        "high": high,
+    }
     if result.feature_values is not None:
         readings = result.feature_values if result.output_names is None else result.feature_values[..., None]
         columns["reading"] = np.broadcast_to(readings, result.values.shape)

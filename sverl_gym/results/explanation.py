@@ -25,7 +25,7 @@ _QUANTITIES = (
     ("full_value", "full_stderr", "full_deviations"),
 )
 _VALUES, _ERRORS, _DEVIATIONS = zip(*_QUANTITIES, strict=True)
-_PER_STATE = (*_VALUES, *_ERRORS, "action", "feature_values", "picture")
+_PER_STATE = (*_VALUES, *_ERRORS, "model_shift", "action", "feature_values", "picture")
 _ROUNDING = 1e-10
 _KINDS = ("performance", "policy", "value", "q", "game")
 
@@ -47,6 +47,8 @@ class Explanation(Result, tag="Explanation"):
     """v(all): the outcome with every feature observed."""
     base_stderr: float | np.ndarray = 0.0
     full_stderr: float | np.ndarray = 0.0
+    model_shift: float | np.ndarray = 0.0
+    """How the values move under a second conditional, beyond what noise explains. Its size is `model_error`."""
     feature_names: tuple[str, ...]
     output_names: tuple[str, ...] | None = None
     method: str
@@ -66,7 +68,7 @@ class Explanation(Result, tag="Explanation"):
     diagnostics: Mapping[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     cells: np.ndarray | None = field(default=None, metadata=PACKED)
-    """`(H, W)`: the feature that each cell of a board or pixel of an image belongs to."""
+    """`(H, W)` or, with channels, `(H, W, C)`: the feature of each cell of a board or pixel of an image."""
     picture: np.ndarray | None = field(default=None, metadata=PACKED)
     deviations: np.ndarray | None = field(default=None, metadata=PACKED)
     """`(g, *values.shape)`. Their root sum of squares is the standard error, also of any linear combination."""
@@ -87,6 +89,9 @@ class Explanation(Result, tag="Explanation"):
             self._require(value, shape)
             self._require(error, shape)
             self._require(deviations, np.shape(getattr(self, deviations))[:1] + shape)
+        if np.ndim(self.model_shift) == 0:
+            self._store(model_shift=np.full(shapes[0], self.model_shift))
+        self._require("model_shift", shapes[0])
         self._require("feature_values", features)
         self._require("action", states, int)
         if self.action is not None and not np.isin(self.action, range(len(self.output_names or ()))).all():
@@ -167,7 +172,9 @@ class Explanation(Result, tag="Explanation"):
             shape[state_axis] = index.size
             return np.take_along_axis(array, index.reshape(shape), axis=-1)[..., 0]
 
-        picked: dict[str, Any] = {name: pick(array) for name, array in self._present(_VALUES + _ERRORS).items()}
+        picked: dict[str, Any] = {
+            name: pick(array) for name, array in self._present((*_VALUES, *_ERRORS, "model_shift")).items()
+        }
         picked |= {name: pick(array, 1) for name, array in self._present(_DEVIATIONS).items()}
         effects = self.effects and self.effects.map(pick)
         return replace(self, output_names=None, action=None, outputs_chosen=(name,), effects=effects, **picked)
@@ -175,7 +182,9 @@ class Explanation(Result, tag="Explanation"):
     def contrast(self, action: str | int, other: str | int) -> Explanation:
         """Why `action` rather than `other`: the difference of their values, with that difference's own errors."""
         first, second = self.for_action(action), self.for_action(other)
-        difference = {name: array - getattr(second, name) for name, array in first._present(_VALUES).items()}
+        difference = {
+            name: array - getattr(second, name) for name, array in first._present((*_VALUES, "model_shift")).items()
+        }
         for _, error, deviations in _QUANTITIES:
             if getattr(self, deviations) is not None:
                 difference[deviations] = getattr(first, deviations) - getattr(second, deviations)
@@ -193,19 +202,29 @@ class Explanation(Result, tag="Explanation"):
         return replace(result, values=np.where(np.abs(result.values) < self._rounding(), 0.0, result.values))
 
     @property
+    def model_error(self) -> np.ndarray:
+        """How far the conditional may have moved each value, as measured on this problem. It is 0 in exact mode."""
+        return np.abs(self.model_shift)
+
+    @property
+    def error(self) -> np.ndarray:
+        """`stderr` and `model_error` together."""
+        return np.hypot(self.stderr, self.model_error)
+
+    @property
     def degrees_of_freedom(self) -> float:
         """How well the standard errors themselves are known, for Student's t."""
         groups = 0 if self.deviations is None else len(self.deviations)
         return groups - 1 if groups > 1 else math.inf
 
     def interval(self, level: float = LEVEL) -> tuple[np.ndarray, np.ndarray]:
-        """The lower and upper ends of each value's confidence interval."""
-        reach = critical_value(level, self.degrees_of_freedom) * self.stderr
+        """The lower and upper ends of each value's confidence interval, under both errors."""
+        reach = critical_value(level, self.degrees_of_freedom) * self.error
         return self.values - reach, self.values + reach
 
     def significant(self) -> np.ndarray:
-        """Which values differ from zero, with a 5% chance of any false alarm among them all."""
-        return self._differs(self.values, self.stderr)
+        """Which values differ from zero under both errors, with a 5% chance of any false alarm among them all."""
+        return self._differs(self.values, self.error)
 
     def pairs(self) -> list[Pair]:
         """Every pair of features with its interaction, largest first. Needs `explain(..., effects=True)`."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from sverl_gym.results.ranking import rank
 from sverl_gym.results.summary import NumberFormat, Summary, Table, amount, count, listing
+from sverl_gym.results.uncertainty import critical_value
 from sverl_gym.shapley.estimates import shows_no_error
 lazy from sverl_gym.results.explanation import Explanation
 
@@ -108,18 +109,15 @@ def details(result: Explanation) -> Iterator[tuple[str, str]]:
     yield "Method", _method(result)
     if result.method != "exact":
         errors = ["Standard errors cover all that a new seed would change."]
-        if settings.get("conditional"):
-            errors = ["Standard errors cover all that a new seed would change, not the conditional's bias."]
+        if "model_error" in found:
+            errors.append("There was too little budget or time to measure the conditional's own error.")
+        elif result.model_error.any():
+            errors.append("Model errors show how far the conditional may have moved the values.")
         if found.get("converged") is False and "alike_in" not in found:
             errors.append("The run stopped before it reached `tolerance`.")
         yield "Errors", " ".join([*errors, _MAIN_ERRORS.get(found.get("main_error", ""), "")]).strip()
-    places = "masked agent's steps" if result.kind == "performance" else "explained states"
-    shares = {
-        "outside_share": f"of the {places} were outside the states that the conditional was fitted on",
-        "unmatched_share": "of the draws found no visited state that agreed with what was observed",
-    }
-    if off_data := [f"{100 * found[key]:.3g}% {text}" for key, text in shares.items() if found.get(key)]:
-        yield "Off the data", "; ".join(off_data) + "."
+        if settings.get("conditional") and "alike_in" not in found and (holds := _what_holds(result.focused())):
+            yield "What holds", holds
     if settings.get("value_source"):
         yield "Values from", f"{settings['value_source'].rstrip('.')}."
     if constant := found.get("constant_features"):
@@ -134,6 +132,24 @@ def details(result: Explanation) -> Iterator[tuple[str, str]]:
         )
     for note in result.notes:
         yield "Note", note
+
+
+def _what_holds(result: Explanation) -> str | None:
+    """The conclusions that survive both errors."""
+    if result.values.ndim > 1 or not result.significant().any():
+        return None
+    order, names = np.argsort(-np.abs(result.values), kind="stable"), result.feature_names
+    sure = [names[index] for index in order if result.significant()[index]]
+    text = f"Under both errors, {listing(sure, 6)} {'differs' if len(sure) == 1 else 'differ'} from zero"
+    if len(order) < 2 or result.deviations is None:
+        return f"{text}."
+    lead = np.zeros(len(order))
+    lead[order[:2]] = np.sign(result.values[order[:2]]) * [1, -1]
+    error = np.hypot(np.linalg.norm(result.deviations @ lead), result.model_shift @ lead)
+    first, second = names[order[0]], names[order[1]]
+    if result.values @ lead > critical_value(freedom=result.degrees_of_freedom) * error:
+        return f"{text}, and {first} counts most."
+    return f"{text}. Whether {first} counts more than {second} is not settled."
 
 
 def _method(result: Explanation) -> str:
@@ -181,6 +197,8 @@ def _table(result: Explanation) -> Table:
             result.stderr, np.append(result.values, result.full_value)
         ):
             columns["std. error"] = ["unknown"] * len(ranking.stderr)
+    if ranking.model_error.any():
+        columns["model error"] = [write.error(error) for error in ranking.model_error]
     if result.effects is not None and not result.many:
         for label, name in (("loss if hidden alone", "loss_alone"), ("gain if seen alone", "gain_alone")):
             values, errors = getattr(result.effects, name), getattr(result.effects, f"{name}_stderr")
@@ -233,9 +251,7 @@ def _tables_by_output(result: Explanation) -> list[str | Table]:
     ranking = rank(result, MOST_ROWS if len(names) <= OUTPUTS_A_TABLE else MOST_ROWS // 2)
     write = NumberFormat(ranking.values, result.base_value, result.full_value, digits=3)
     sign = "" if result.many else "+"
-    rows = [
-        (name, *numbers, sign) for name, *numbers in zip(ranking.names, ranking.values, ranking.stderr, strict=True)
-    ]
+    rows = [(name, *numbers, sign) for name, *numbers in zip(ranking.names, ranking.values, ranking.error, strict=True)]
     if not result.many:
         rows.append(("(none seen)", result.base_value, result.base_stderr, ""))
         rows.append(("(all seen)", result.full_value, result.full_stderr, ""))

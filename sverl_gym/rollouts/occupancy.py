@@ -183,8 +183,10 @@ def _play_batch(world: World, task: tuple[int, int, bool]) -> Episodes:
         return Episodes.join([play_episodes(world, wave, at_random) for wave in waves])
 
 
-def play_episodes(world: World, seeds: np.ndarray, at_random: bool = False, jitter: bool = False) -> Episodes:
-    """An episode for each seed, all at once, with nothing hidden."""
+def play_episodes(
+    world: World, seeds: np.ndarray, at_random: bool = False, jitter: bool = False, cut: int | None = None
+) -> Episodes:
+    """An episode for each seed, all at once, with nothing hidden. With `cut`, only so many steps of each."""
     policy, noise = world.policy, np.random.default_rng(0)
     shake = Jitter(policy.actions.space, len(seeds)) if jitter else None
 
@@ -195,14 +197,15 @@ def play_episodes(world: World, seeds: np.ndarray, at_random: bool = False, jitt
         return shake(actions, lanes, noise) if shake else actions, memory
 
     rng = SharedGenerator(np.random.PCG64([*seeds[:4].tolist(), 1]), np.arange(len(seeds)))
-    most_steps = _LONGEST_RANDOM_EPISODE if at_random else world.profile.patience
+    cut = _LONGEST_RANDOM_EPISODE if at_random else cut
+    most_steps = cut or world.profile.patience
     with world.simulator.open([Start()] * len(seeds), seeds.tolist()) as fleet:
         fleet.forgiving = at_random
         moments = [
             moment._replace(view=View(moment.view.rows, moment.view.legal))
             for moment in lockstep(world, fleet, choose, rng, most_steps)
         ]
-    if not (at_random or moments[-1].ended.all()):
+    if not (cut or moments[-1].ended.all()):
         raise EndlessError(
             f"An episode of {world.name} had not ended after {most_steps:,} steps, so there is no telling "
             "which states the agent visits. Give the env a time limit: gymnasium.wrappers.TimeLimit(env, steps)."

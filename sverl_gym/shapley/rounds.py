@@ -77,7 +77,7 @@ def sample(ledger: Ledger, design: Design, goal: Goal) -> Summary:
             step = design.stride if design.stride > 1 else design.groups
             wanted = ceil(rounds.units * (growth - 1) / step) * step
             planned = rounds.unit_cost * max(wanted, rounds.units * (shortfall - 1))
-            ledger.planned = min(ledger.spent + planned, ledger.budget)
+            ledger.planned = min(ledger.spent + planned, ledger.budget - 0.05 * ledger.hard_budget * ledger.budget)
             # A remnant of the budget would not be worth a round of its own.
             last = affordable < 1.5 * wanted and shortfall > growth
             if rounds.play(affordable if last else min(wanted, affordable)):

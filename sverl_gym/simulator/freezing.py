@@ -86,12 +86,12 @@ def freeze_as_new(
         return None
 
 
-def fingerprints(env: gym.Env) -> dict[tuple[int, str], int | None]:
+def fingerprints(env: gym.Env, wrappers_only: bool = False) -> dict[tuple[int, str], int | None]:
     """A hash of each attribute, by the depth of its layer and its name."""
     stack = layers(env)
     return {
         (depth, name): fingerprint(value, stack)
-        for depth, layer in enumerate(stack)
+        for depth, layer in enumerate(stack[:-1] if wrappers_only else stack)
         for name, value in vars(layer).items()
         if name not in ("env", "_np_random", "_np_random_seed", "_cached_spec") and not isinstance(value, gym.Space)
     }

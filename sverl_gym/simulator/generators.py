@@ -29,7 +29,7 @@ def generators(env: gym.Env) -> list[Any]:
     """The distinct generators that the layers hold, themselves or through any helper, container or closure."""
     if is_stock(env) and not isinstance(env, OwnGenerators):
         return [env.np_random]
-    found, seen, waiting = [], {id(np.random.mtrand._rand), id(random._inst)}, [env]
+    found, seen, waiting = [], {id(np.random.mtrand._rand), id(random._inst)}, list[Any]([env])
     for value in waiting:
         if isinstance(value, _ATOMS + _NOT_ITS_OWN) or id(value) in seen or package(value) in ("logging", "pandas"):
             continue

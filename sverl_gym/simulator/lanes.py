@@ -48,9 +48,11 @@ def single_env(vector: VectorEnv, members: list[gym.Env] | None) -> gym.Env:
 
 def _alike(members: list[gym.Env]) -> bool:
     def settings(env: gym.Env) -> dict | None:
-        twin = (frozen := freeze(env)) and frozen.thaw(0)
-        if twin is None:  # its state differs with its episode, so only what was written at the start counts
+        if (
+            frozen := freeze(env)
+        ) is None:  # its state differs with its episode, so only what was written at the start counts
             return {"spec": repr(env.spec)}
+        twin = frozen.thaw(0)
         with private_globals(0):
             twin.reset(seed=0)
         return {key: value for key, value in fingerprints(twin).items() if key[1] not in ("lastaction", "last_u")}
