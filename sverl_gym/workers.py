@@ -24,6 +24,10 @@ _SECONDS_TO_START_WORKERS = 1.5
 _SECONDS_TO_SHARE_OUT = 0.15
 _BYTES_REMEMBERED = 2**28
 _BROADCASTS_KEPT = 12
+_WORKERS_DIFFER = (
+    "The agent or env behaves differently in a worker, so all work stays in this process. Workers import "
+    "modules afresh, and miss what was changed in one at run time."
+)
 _THREADED = ("torch", "scipy.linalg", "sklearn.ensemble")
 
 # Tasks seed the global generators and share a policy, so threads of one process take turns.
@@ -62,6 +66,8 @@ class Workers:
         self._delivered: set[str] = set()
         self._seconds_alone = 0.0
         self._started = False
+        self.vetting: tuple[Callable[[Any, Any], bool], Broadcast, Callable[[], Any]] | None = None
+        """`(function, shared, task)`. Workers are used only if `function(shared value, task())` is true in one."""
         self._finished: OrderedDict[str, tuple[Any, int]] = OrderedDict()
         self._finished_bytes = 0
 
@@ -117,7 +123,7 @@ class Workers:
         self, function: Callable[..., T], shared: Sequence[Broadcast], pending: dict[int, Any], seconds_each: float
     ) -> Iterator[tuple[int, T]]:
         while pending:
-            if len(pending) > 1 and self._pays(seconds_each * len(pending), shared):
+            if len(pending) > 1 and self._pays(seconds_each * len(pending), shared) and self._vetted():
                 yield from self._spread(function, shared, pending)
                 return
             current_run().check()
@@ -127,6 +133,20 @@ class Workers:
             seconds_each = time.perf_counter() - began
             self._seconds_alone += seconds_each
             yield index, result
+
+    def _vetted(self) -> bool:
+        if self.vetting:
+            function, shared, task = self.vetting
+            with one_thread():
+                tasks = dict.fromkeys(range(joblib.effective_n_jobs(self.n_jobs)), task())
+            try:
+                alike = all(dict(self._spread(function, [shared], tasks)).values())
+            except ImportError, AttributeError, pickle.UnpicklingError:  # they lack the caller's code
+                alike = False
+            if not alike:
+                warnings.warn(_WORKERS_DIFFER, stacklevel=2)
+            self.vetting, self._n_jobs = None, self._n_jobs if alike else 1
+        return self._n_jobs != 1
 
     def _pays(self, seconds: float, shared: Sequence[Broadcast]) -> bool:
         if self._n_jobs == 1 or seconds < _SECONDS_TO_SHARE_OUT or joblib.effective_n_jobs(self.n_jobs) == 1:

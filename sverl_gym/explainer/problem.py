@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from sverl_gym.games.returns import discounted_sums, padded_rewards
 from sverl_gym.games.setting import RolloutSettings
 from sverl_gym.judging import Subject, examine
 from sverl_gym.judging.agent import remembers
+from sverl_gym.judging.elsewhere import plays_alike, sample_of
 from sverl_gym.policy import is_sb3
 from sverl_gym.randomness import derive_seed, private_globals
 from sverl_gym.rollouts.occupancy import Occupancy
@@ -80,9 +81,10 @@ class Problem:
         self.has_masks &= self.world.simulator.masks
         if widened and self.options.states is not None:
             self.logged = read_states(self.layout, self.features, self.options.states)
-        if self.world.simulator.long_lived:
-            self.workers = Workers(1)
         self.shared_world = Broadcast(self.world)
+        # Where episodes cannot be repeated, there is no telling whether a worker plays alike.
+        self.workers = self.workers if self.world.profile.repeatable else Workers(1)
+        self.workers.vetting = plays_alike, self.shared_world, partial(sample_of, self.world)
         self.occupancy = Occupancy(self.shared_world, self.workers, self.seed("occupancy"), seconds)
         self.exploration = Occupancy(self.shared_world, self.workers, self.seed("exploration"), seconds, at_random=True)
         self.examined = True

@@ -66,7 +66,8 @@ def choose_policy(subject: Subject, layout: Layout, actions: Actions, transcript
     if not faithful and not random:
         raise InputError(
             f"A copy of the agent ({last.name}) does not act as the agent does: {trial.difference}. If it keeps a "
-            "memory in a class attribute or in another module, keep that on the instance."
+            "memory in a class attribute or in another module, keep that on the instance. If it reads the env "
+            "itself, put what it reads into the observation, or take action_masks in predict."
         )
     return Asked(
         last if remembers else simple if tried[0] is simple else trial.batched(tried[0], simple), random, faithful

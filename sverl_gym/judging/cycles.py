@@ -37,54 +37,63 @@ class Carried(NamedTuple):
     matters: bool = False
     by_resets: bool = False
     """Whether it moves on with each reset, whatever is played in between."""
+    seeded: bool = True
+    """Whether its resets need a seed in order to repeat. If not they get none, as a seed might rewind the env."""
 
 
 def find_carried(copies: Copies, episodes: Sequence[Episode], repeatable: bool) -> Carried:
     """Whether an episode comes out differently after others, with the same seed, actions and random numbers."""
     last, other = episodes[0], episodes[1 % len(episodes)]
 
-    def after(*earlier: Episode) -> tuple[bytes, dict]:
-        env = copies.new(0)
+    def after(*earlier: Episode, seeded: bool) -> tuple[bytes, dict]:
+        env = _started(copies, 0)
         for episode in earlier:
-            _play(copies, env, episode)
-        return _play(copies, env, last), fingerprints(env)
+            _play(copies, env, episode, seeded)
+        return _play(copies, env, last, seeded), fingerprints(env)
 
     if not repeatable:  # no two episodes can be compared, so any whole number that keeps counting is taken to matter
-        counting = bool(_position(partial(_resets, copies)))
-        return Carried(counting, counting, True)
-    fresh, played = after(), after(other, last)
+        counting = bool(_position(partial(_resets, copies, False)))
+        return Carried(counting, counting, True, False)
+    seeded = after(seeded=False) != after(seeded=False)
+    fresh, played = after(seeded=seeded), after(other, last, seeded=seeded)
     if fresh == played:
         return Carried(False)
-    by_resets = played == after(*(replace(episode, actions=[]) for episode in (other, last)))
-    return Carried(True, fresh[0] != played[0] or _ever_matters(copies, episodes, by_resets), by_resets)
+    by_resets = played == after(*(replace(episode, actions=[]) for episode in (other, last)), seeded=seeded)
+    return Carried(True, fresh[0] != played[0] or _ever_matters(copies, episodes, by_resets, seeded), by_resets, seeded)
 
 
-def _play(copies: Copies, env: gym.Env, episode: Episode) -> bytes:
+def _started(copies: Copies, seed: int) -> gym.Env:
+    env = copies.new(seed)
+    env.reset(seed=seed)
+    return env
+
+
+def _play(copies: Copies, env: gym.Env, episode: Episode, seeded: bool) -> bytes:
     current_run().check()
     reseed(env, episode.seed)
-    row = copies.layout.encode(env.reset(seed=episode.seed)[0])
+    row = copies.layout.encode(env.reset(seed=episode.seed if seeded else None)[0])
     return np.concatenate([row, *follow(alone(copies, env, row), episode.actions)], dtype=float).tobytes()
 
 
-def _ever_matters(copies: Copies, episodes: Sequence[Episode], by_resets: bool) -> bool:
+def _ever_matters(copies: Copies, episodes: Sequence[Episode], by_resets: bool, seeded: bool) -> bool:
     """A count of episodes may be mere bookkeeping, or may pick a level much later. Only a long run tells."""
     episodes = episodes[:8]
-    fresh = [_play(copies, copies.new(0), episode) for episode in episodes]
-    env, rng = copies.new(0), np.random.default_rng(0)
+    fresh = [_play(copies, _started(copies, 0), episode, seeded) for episode in episodes]
+    env, rng = _started(copies, 0), np.random.default_rng(0)
     affordable = _STEPS_TO_SEE_AN_EFFECT / np.mean([len(episode) for episode in episodes])
     for number in range(_RESETS_TO_SEE_AN_EFFECT if by_resets else int(min(affordable, _RESETS_TO_SEE_AN_EFFECT)) + 1):
         if by_resets and rng.random() > affordable / _RESETS_TO_SEE_AN_EFFECT:
-            env.reset(seed=number)
-        elif _play(copies, env, episodes[number % len(episodes)]) != fresh[number % len(episodes)]:
+            env.reset(seed=number if seeded else None)
+        elif _play(copies, env, episodes[number % len(episodes)], seeded) != fresh[number % len(episodes)]:
             return True
     return False
 
 
-def find_cycle(world: World, by_resets: bool) -> tuple[Cycle, str]:
+def find_cycle(world: World, carried: Carried) -> tuple[Cycle, str]:
     """Play a long run of episodes in one env, keeping copies of it, and weigh the episodes so that all count alike."""
-    copies, length = world.copies, world.profile.episode_length
+    copies, length, by_resets = world.copies, world.profile.episode_length, carried.by_resets
     most = MOST_RESETS if by_resets else int(np.clip(_MOST_STEPS / length, _FEWEST_EPISODES // 8, MOST_RESETS))
-    begin = partial(_resets, copies) if by_resets else partial(_episodes, world)
+    begin = partial(_resets, copies, carried.seeded) if by_resets else partial(_episodes, world, carried.seeded)
     position = _position(begin)
     seen: dict[tuple, int] = {}
     period = 0
@@ -109,26 +118,31 @@ def find_cycle(world: World, by_resets: bool) -> tuple[Cycle, str]:
     return Cycle(tuple(filter(None, checkpoints)), stride, weights.cumsum() / weights.sum()), words
 
 
-def _resets(copies: Copies, seed: int) -> Iterator[gym.Env]:
+def _resets(copies: Copies, seeded: bool, seed: int) -> Iterator[gym.Env]:
     """One env, before each reset of an endless run."""
-    env = copies.new(seed)
+    env = _started(copies, seed)
     for number in count(seed):
         yield env
         current_run().check()
-        env.reset(seed=number)
+        env.reset(seed=number if seeded else None)
 
 
-def _episodes(world: World, seed: int) -> Iterator[gym.Env]:
+def _episodes(world: World, seeded: bool, seed: int) -> Iterator[gym.Env]:
     """One env, before each of the agent's episodes in an endless run."""
     copies, rng = world.copies, SharedGenerator(np.random.PCG64(seed), np.zeros(1, int))
-    env = copies.new(seed)
+    env = _started(copies, seed)
 
     def choose(step: int, lanes: np.ndarray, view: View, rng: SharedGenerator) -> tuple[np.ndarray, np.ndarray | None]:
         return world.policy.act(view.rows, rng, view.legal, view.memory)
 
     for number in count(seed):
         yield env
-        fleet = EnvFleet([env], copies.layout.encode(env.reset(seed=number)[0])[None], copies.layout, copies.masks)
+        fleet = EnvFleet(
+            [env],
+            copies.layout.encode(env.reset(seed=number if seeded else None)[0])[None],
+            copies.layout,
+            copies.masks,
+        )
         deque(lockstep(world, fleet, choose, rng, world.profile.patience), maxlen=0)
 
 

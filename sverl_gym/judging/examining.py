@@ -63,22 +63,25 @@ def examine(subject: Subject, features: Features, actions: Actions, policy: Poli
     profile = Profile("", "", float(np.mean(lengths)), patience, random_agent=random_agent)
 
     @cache
-    def many_episodes() -> Episodes:
+    def again() -> list[Episode]:
         with subject.opened() as env:
-            more = plain_loop.play(subject, env, layout, policy, forkable, more=True)
-        return as_episodes(more.encoded(features.layout).agents)
+            return plain_loop.play(subject, env, layout, policy, forkable, more=True).encoded(features.layout).agents
+
+    def same_twice() -> bool:
+        pairs = zip(transcript.agents, again(), strict=False)
+        return all(np.array_equal(one.rows, other.rows) and one.rewards == other.rewards for one, other in pairs)
 
     def by_distribution(route: Route) -> str | None:
-        theirs = many_episodes()
+        theirs = as_episodes(again())
         with closing(route.copies):
             ours = _episodes(World(name, route.copies, policy, features, profile), len(theirs.lengths))
         return differing_statistic(ours, theirs, features)
 
-    route = choose_route(routes, transcript, features, by_distribution)
+    route = choose_route(routes, transcript, features, by_distribution, same_twice)
     if not proved and (difference := by_distribution(route)):
         raise InputError(
             f"Copies of the agent ({policy.name}) do not play as the agent does: {difference}. If it keeps a memory in "
-            "a class attribute or in another module, keep that on the instance."
+            "a class attribute or in another module, keep that on the instance. It must not read the env itself."
         )
     how = "step by step" if route.repeatable and proved else "by their distribution"
     judge = f"{len(lengths)} episodes of {transcript.played_on}, compared {how}"
@@ -108,7 +111,7 @@ def _with_history(world: World, route: Route, transcript: Transcript, subject: S
     copies, profile = route.copies, replace(world.profile, repeatable=route.repeatable)
     whole = bool(copies.blueprint and copies.blueprint.whole)
     if copies.reusable:  # a few long-lived envs, which move on by themselves
-        return replace(world, profile=replace(profile, repeatable=route.seed_decides))
+        return replace(world, simulator=replace(copies, seeds_resets=False), profile=replace(profile, repeatable=False))
     with closing(copies):
         if is_stock(subject.template):
             return replace(world, simulator=replace(copies, reusable=whole and route.seed_decides), profile=profile)
@@ -117,11 +120,12 @@ def _with_history(world: World, route: Route, transcript: Transcript, subject: S
             reusable = whole and route.seed_decides and not carried.anything and len(generators(copies.new())) <= 1
             return replace(world, simulator=replace(copies, reusable=reusable), profile=profile)
         if whole:
-            cycle, words = find_cycle(world, carried.by_resets)
-            return replace(world, simulator=replace(copies, cycle=cycle), profile=replace(profile, cycle=words))
+            cycle, words = find_cycle(world, carried)
+            copies = replace(copies, cycle=cycle, seeds_resets=carried.seeded)
+            return replace(world, simulator=copies, profile=replace(profile, cycle=words))
     words = "Episodes depend on earlier ones, and the env cannot be copied, so one env plays them in turn."
     profile = replace(profile, simulator=ONE_AT_A_TIME, repeatable=False, cycle=words)
-    return replace(world, simulator=replace(copies, most_lanes=1, reusable=True), profile=profile)
+    return replace(world, simulator=replace(copies, most_lanes=1, reusable=True, seeds_resets=False), profile=profile)
 
 
 def _with_restoring(world: World, transcript: Transcript, subject: Subject) -> World:

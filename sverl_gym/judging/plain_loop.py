@@ -199,7 +199,7 @@ class _Player:
                 chosen = read_actions(actions, [answer], 1).chosen
                 action = as_array(answer) if hasattr(answer, "detach") else answer
                 self._illegal = legal is not None and not is_legal(self.policy, chosen, legal)[0]
-                if not actions.continuous:
+                if not actions.continuous and not (type(answer) is int and actions.discrete):  # as a VecEnv hands it on
                     action = chosen.reshape(1, *actions.space.shape).astype(actions.space.dtype)[0]
                 if self._illegal and self.legalise:
                     self._illegal, action = False, self._at_random(episode)

@@ -44,7 +44,9 @@ def candidates(env: gym.Env, plain: Copies, max_envs: int | None) -> list[Route]
     frozen = {"copies": freeze(env)}
     if not (frozen["copies"] and is_stock(env)):
         frozen[WITH_STATISTICS] = frozen["copies"] and freeze(env, statistics=True)
-        frozen["built anew, with the same settings"] = freeze_as_new(env, factory)
+        frozen["built anew, with the same settings"] = freeze_as_new(env, factory) or (
+            frozen["copies"] and freeze_as_new(env, type(env.unwrapped))
+        )
     routes = [Route(words, replace(plain, blueprint=one, most_lanes=lanes)) for words, one in frozen.items() if one]
     if factory:
         routes.append(Route("made by the function", replace(plain, most_lanes=lanes)))
@@ -55,14 +57,21 @@ def candidates(env: gym.Env, plain: Copies, max_envs: int | None) -> list[Route]
 
 
 def choose_route(
-    routes: Sequence[Route], transcript: Transcript, features: Features, by_distribution: Callable[[Route], str | None]
+    routes: Sequence[Route],
+    transcript: Transcript,
+    features: Features,
+    by_distribution: Callable[[Route], str | None],
+    same_twice: Callable[[], bool],
 ) -> Route:
-    """The first route that agrees: step by step or, where the env's randomness cannot be repeated, by distribution."""
+    """The first route that agrees: step by step or, where the env's randomness cannot be repeated, by distribution.
+
+    `same_twice` says whether the plain loop, run again from the start, plays the same.
+    """
     first = None
     for route in routes:
         try:
             judged, difference = _step_by_step(route, transcript, features)
-            if difference and not transcript.repeats and not judged.repeatable:
+            if difference and not transcript.repeats and not (judged.repeatable and same_twice()):
                 difference = by_distribution(judged)
         except Exception as error:  # a copy that came out broken can raise anything
             difference = f"it raised {type(error).__name__}: {error}"

@@ -167,6 +167,8 @@ class _Batch:
         starts = [starts[stream] for stream in streams.tolist()]
         replays, self.leads = np.array([start.steps for start in starts]), leads[streams]
         self.last_lead, left = int(self.leads.max()), plan.allowance - played.steps.sum() - replays.sum()
+        # A whole episode keeps the steps that its reset used up.
+        self.restarts = world.profile.restarts and (starts[0].row is not None or starts[0].lead > 0)
         if left < len(starts):
             played.complete = False
             return
@@ -219,7 +221,7 @@ class _Batch:
         starting = np.flatnonzero(self.leads[lanes] == step) if step <= self.last_lead else lanes[:0]
         if len(starting):
             self.origins[lanes[starting]] = view.rows[starting]
-            if self.world.profile.restarts:
+            if self.restarts:
                 self.fleet.restart_time_limits(starting)
         observed = self._observed(lanes, view.rows)
         if observed is None or self.model is None:

@@ -29,12 +29,12 @@ class Cycle:
     shares: np.ndarray
     """The cumulative share of each episode of the run."""
 
-    def before(self, seed: int) -> gym.Env:
+    def before(self, seed: int, seeds_resets: bool) -> gym.Env:
         """The env before an episode that the seed draws."""
         episode = int(self.shares.searchsorted(np.random.default_rng([seed, 1]).random()))
         env = self.checkpoints[episode // self.stride].thaw(seed)
         for earlier in range(episode % self.stride):
-            env.reset(seed=seed + 1 + earlier)
+            env.reset(seed=seed + 1 + earlier if seeds_resets else None)
         return env
 
 
@@ -52,6 +52,8 @@ class Copies:
     """Whether the env draws from Python's and from NumPy's global generator. Each copy is then given its own."""
     reusable: bool = False
     """A used env is reset and played again, in place of a new one."""
+    seeds_resets: bool = True
+    """If False, an env gets a seed only at its first reset, as under `evaluate_policy`. A seed might rewind it."""
     cycle: Cycle | None = None
     placement: Placement | None = None
     vector_form: bool = False
@@ -90,7 +92,7 @@ class Copies:
     def new(self, seed: int | None = 0, *, keep: bool = False) -> gym.Env:
         """An env that is ready to be reset. With `keep`, closing it is up to the caller."""
         if self.blueprint:
-            made = env = self.cycle.before(seed or 0) if self.cycle else self.blueprint.thaw(seed)
+            made = env = self.cycle.before(seed or 0, self.seeds_resets) if self.cycle else self.blueprint.thaw(seed)
         else:
             assert self.factory
             env = raw_rewards(plain_env(made := self.factory()))
@@ -100,8 +102,9 @@ class Copies:
                 reseed(env, seed)
         return self.adopt(env, seed or 0)
 
-    def begin(self, seed: int) -> tuple[gym.Env, Any]:
+    def begin(self, seed: int, recorded: bool = False) -> tuple[gym.Env, Any]:
         """An env at the start of the episode that `seed` names, and its observation."""
+        seeded = self.seeds_resets or recorded or not (self._spares or self.cycle)
         if not self._spares:
             env = self.new(seed)
         elif not self.long_lived:
@@ -110,7 +113,7 @@ class Copies:
             env = self.adopt(self._spares.pop(), seed)
             renew_world(env.unwrapped)
             reseed(env, seed)
-        return env, env.reset(seed=seed)[0]
+        return env, env.reset(seed=seed if seeded else None)[0]
 
     def restore(self, start: Start, seed: int) -> tuple[gym.Env, np.ndarray]:
         """An env in the given state, with randomness of its own from here on, and the row that it shows."""
@@ -140,7 +143,7 @@ class Copies:
             self._built.extend([] if replay.before.whole else [env])
             observation = replay.reset(env)
         else:
-            env, observation = self.begin(replay.seed or 0)
+            env, observation = self.begin(replay.seed or 0, recorded=not self.cycle)
         self.advance(env, observation, replay, row)
         return env
 

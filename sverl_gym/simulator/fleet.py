@@ -104,7 +104,7 @@ class Simulator(Protocol):
 
     @property
     def long_lived(self) -> bool:
-        """Whether a few envs play every episode. They then stay in one process."""
+        """Whether a few envs play every episode, one after another."""
 
     def open(self, starts: Sequence[Start], seeds: Sequence[int]) -> AbstractContextManager[Fleet]:
         """A lane for each start. Its seed decides what happens from there on, and for a new episode, which one."""

@@ -73,6 +73,13 @@ def test_the_callers_env_and_generators_carry_on_as_if_nothing_had_happened():
     assert carry_on(True) == carry_on(False)
 
 
+def test_workers_that_miss_a_change_to_a_module_are_not_used(monkeypatch):
+    monkeypatch.setattr(Signals, "noise", lambda self, size: 1 + self.np_random.standard_normal(size))
+    with pytest.warns(UserWarning, match="behaves differently in a worker"):
+        found = sv.Explainer(SignReader(), Signals(), n_states=2000, seed=0, n_jobs=2).evaluate("obs_0", budget=4000)
+    assert abs(found.mean - 5 * (0.8413**2 + 0.1587**2)) < 4.5 * found.stderr
+
+
 def fail(task):
     raise ZeroDivisionError(f"in process {os.getpid()}")
 

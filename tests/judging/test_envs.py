@@ -320,3 +320,49 @@ def unmakeable():
 def test_what_cannot_be_explained_is_named(env, message):
     with pytest.raises(sv.SverlError, match=message):
         sv.explain(sign, env, **QUIET)
+
+
+def test_a_cycle_that_a_seed_rewinds_is_followed_as_evaluate_policy_follows_it():
+    class Rewound(Signals):
+        def reset(self, *, seed=None, options=None):
+            self.day = 0 if seed is not None else (self.day + 1) % 10
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            observation, reward, *rest = super().step(action)
+            return observation, reward * self.day, *rest
+
+    for env, options in ((Rewound(), {}), (Rewound, {"max_envs": 1})):
+        evaluation = sv.Explainer(sign, env, conditional="marginal", **QUICK, **options).evaluate(budget=3000)
+        assert abs(evaluation.mean - 5 * 4.5) < 4.5 * evaluation.stderr < 6
+
+
+def test_steps_that_a_reset_takes_count_against_a_whole_episode():
+    class WarmUp(gym.Wrapper):
+        def reset(self, **options):
+            self.env.reset(**options)
+            return [self.env.step(0)[0] for _ in range(3)][-1], {}
+
+    assert sv.Explainer(sign, WarmUp(TimeLimit(Signals(steps=np.inf), 10)), **QUICK).evaluate(budget=1000).mean == 7
+
+
+def test_an_env_that_draws_from_its_unseeded_space():
+    class Sampled(Signals):
+        def noise(self, size):
+            return self.observation_space.sample()
+
+    assert_near(sv.explain(sign, Sampled(), start="initial", budget=6000, **QUICK), [2.5, 0, 0], full=5)
+
+
+def test_an_env_whose_copies_come_apart_is_built_anew():
+    class Aliased(Signals):
+        def __init__(self):
+            super().__init__()
+            self.buffer = bytearray(12)
+            self.written, self.read = np.frombuffer(self.buffer, "f"), np.frombuffer(self.buffer, "f")
+
+        def noise(self, size):
+            self.written[:] = super().noise(size)
+            return self.read
+
+    assert_near(sv.explain(sign, Aliased(), start="initial", budget=6000, **QUICK), [2.5, 0, 0], full=5)
