@@ -49,6 +49,7 @@ class Run:
         self.later_seconds = 0.0
         """A guess at the stages after this one."""
         self._progress, self._share, self._stages = progress, 0.0, dict[str, _Stage]()
+        self._following, self._done_before = 0.0, dict[str, float]()
         self._bar: tqdm | None = None
         self.stage("Trying the agent", 0.0)
 
@@ -76,6 +77,15 @@ class Run:
             yield
         finally:
             self.deadline = deadline
+
+    @contextmanager
+    def followed_by(self, share: float) -> Iterator[None]:
+        """After this block comes more work of its kind: this share of as much again."""
+        self._following, self._done_before = share, {label: stage.done for label, stage in self._stages.items()}
+        try:
+            yield
+        finally:
+            self._following = 0.0
 
     @property
     def seconds_left(self) -> float:
@@ -115,7 +125,7 @@ class Run:
             self._show()
 
     def fit_in[T](
-        self, attempt: Callable[[int | None], T], asked: int | None, label: str, parts: int = 1
+        self, attempt: Callable[[int | None], T], asked: int | None, label: str, parts: float = 1
     ) -> tuple[T, int | None]:
         """`attempt(asked)` and None or, if time is short, the attempt of the largest size that fits, and that size.
 
@@ -154,7 +164,9 @@ class Run:
             self.deadline, self.stopping = deadline, False
 
     def _seconds_to_go(self) -> float:
-        return max(self._stage.expected - self._stage.done, 0) * self.seconds_each
+        stage = self._stage
+        following = self._following * (stage.expected - self._done_before.get(self._label, 0))
+        return (max(stage.expected - stage.done, 0) + max(following, 0)) * self.seconds_each
 
     def _show(self) -> None:
         """Move the bar towards its end at the pace that would get it there on time, so that it never goes back."""

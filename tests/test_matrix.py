@@ -105,14 +105,18 @@ def reader_of_the_last_toss(name, env):
                 weights.data.zero_()
             if "bias_hh" in key:
                 weights.data[8:16] = -50
-        start = getattr(env.action_space, "start", 0)
-        env.wanted = [model.predict(env.show((0, 0, toss)), deterministic=True)[0] + start for toss in (0, 1)]
+        env.wanted = [model.predict(env.show((0, 0, toss)), deterministic=True)[0] for toss in (0, 1)]
         if np.abs(env.wanted[0] - env.wanted[1]).max() > 0.1:
             return model
 
 
 def as_outputs(space, action):
     return np.asarray(spaces.flatten(space, np.asarray(action, space.dtype)), float)
+
+
+def from_zero(space):
+    """SB3 counts actions from 0, whatever the space says."""
+    return spaces.Discrete(space.n) if isinstance(space, spaces.Discrete) else space
 
 
 def explain_from_log(agent, env, kind, **options):
@@ -142,7 +146,9 @@ def assert_last_toss_earns_half_the_return(agent, env):
 def test_policy(name, observation, action):
     env = Coins(observation, action)
     result = explain_from_log(reader_of_the_last_toss(name, env), env, "policy")
-    assert_last_toss_gets_all_credit(result, *(as_outputs(env.action_space, wanted) for wanted in env.wanted))
+    assert_last_toss_gets_all_credit(
+        result, *(as_outputs(from_zero(env.action_space), wanted) for wanted in env.wanted)
+    )
 
 
 @pytest.mark.parametrize(("name", "action"), [pair for pair in PAIRS if pair[1] != "Discrete from -1"])

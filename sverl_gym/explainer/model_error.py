@@ -1,6 +1,7 @@
 """How far the conditional may move the values: the same game is played again under a second conditional."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -13,16 +14,17 @@ from sverl_gym.shapley.estimates import standard_error
 
 SHARE = 0.25
 """The second conditional's share of all that is spent."""
+_FEW_EVALUATIONS = 1536
 
 
 def leaving_room[T](solve: Callable[[Spending], T], spending: Spending) -> tuple[T, float]:
     """`solve` with the first conditional's part of a hard budget, or all of a small one, and the most that is left."""
-    if not spending.hard_budget:
-        return solve(spending), np.inf
-    try:
-        return solve(replace(spending, budget=(1 - SHARE) * spending.budget)), SHARE * spending.budget
-    except BudgetError:
-        return solve(spending), 0.0
+    with current_run().followed_by(SHARE / (1 - SHARE)):
+        if not spending.hard_budget:
+            return solve(spending), np.inf
+        with suppress(BudgetError):
+            return solve(replace(spending, budget=(1 - SHARE) * spending.budget)), SHARE * spending.budget
+    return solve(spending), 0.0
 
 
 def measure(
@@ -30,8 +32,11 @@ def measure(
 ) -> tuple[np.ndarray | None, float]:
     """The shift `(n, k)` under the second conditional, or None if the budget or the time ran out, and what it cost."""
     budget = min(first.cost * SHARE / (1 - SHARE), left)
+    part = replace(spending, budget=budget, tolerance=None)
+    if not spending.hard_budget and first.evaluations <= _FEW_EVALUATIONS and first.converged:
+        part = replace(spending, tolerance=1.0)  # the whole first round, which takes hardly longer than a part of it
     try:
-        second = solve(replace(spending, budget=budget, tolerance=None)) if budget else None
+        second = solve(part) if budget else None
     except BudgetError:
         if spending.hard_budget:
             return None, 0.0

@@ -43,6 +43,6 @@ def answer(
         lambda budget: sampled.explain(states, starts, replace(question, budget=budget), locator),
         question.budget,
         stage_of(question),
-        parts=len(starts) or sampled.prediction_parts(states),
+        parts=sampled.budgets_spent(states, question),
     )
     return to_explanation(locator, question, sampled.timed(answers, budget, question, locator), states, method, began)

@@ -46,7 +46,7 @@ from sverl_gym.workers import Broadcast
 type Game = PerformanceGame | PredictionGame
 
 _OUTPUTS_PER_GAME = 1024
-_ROUGH_EVALUATIONS = 20_000
+_ROUGH_EVALUATIONS = 4096
 _LIKELY_ROLLOUTS = 5000
 _LEAST_SHARE = 0.1
 """When many states are explained at once, each gets at least this share of one state's default budget."""
@@ -93,8 +93,11 @@ class SampledMode:
         steps = min(cap, _LIKELY_ROLLOUTS * world.profile.episode_length) if question.tolerance else cap
         return steps * max(n_states, 1) * self.problem.occupancy.step_seconds
 
-    def prediction_parts(self, states: list[State] | None) -> int:
-        return math.ceil(len(states or [None]) / self._states_per_game)
+    def budgets_spent(self, states: list[State] | None, question: Question) -> float:
+        """How many times its budget a question takes. Shared rollouts come with evaluations besides."""
+        if question.kind != "performance":
+            return math.ceil(len(states or [None]) / self._states_per_game)
+        return len(states) * (1.4 if question.scope in ("local", 1) else 1) if states else 1
 
     def explain(
         self, states: list[State] | None, starts: list[Broadcast], question: Question, locator: Locator
@@ -202,7 +205,7 @@ class SampledMode:
         rolling = Spending.on(problem, question, view, share * default_steps(settings, LOCAL))
         evaluations = default_evaluations(policies, share)
         if question.budget and policies.noisy:  # a small budget asks for a quick answer, from a slow agent too
-            evaluations = min(evaluations, max(question.budget / 2, fewest_evaluations(policies)))
+            evaluations = min(evaluations, max(question.budget / 4, fewest_evaluations(policies)))
         evaluating = replace(rolling, budget=evaluations, hard_budget=False)
         legal = np.ones(problem.policy.actions.n_outputs, bool) if view.legal is None else view.legal[0]
         players, placement = fits.varying(view.rows, rollouts=True), world.copies.placement

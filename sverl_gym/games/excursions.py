@@ -182,7 +182,8 @@ def refine(
     try:
         while valid():
             affordable = trials.affordable()
-            wanted = affordable if tolerance is None else _streams_wanted(trials, solve(False), tolerance)
+            with current_run().limited(0.3):
+                wanted = affordable if tolerance is None else _streams_wanted(trials, solve(False), tolerance)
             if min(wanted, affordable) <= trials.streams // 16:
                 break
             # The rounds do not depend on the tolerance, so that a stricter one can reuse a looser one's work.

@@ -23,11 +23,12 @@ from sverl_gym.simulator.copies import Cycle
 from sverl_gym.simulator.fleet import EnvFleet
 from sverl_gym.simulator.freezing import fingerprints
 from sverl_gym.simulator.generators import reseed
+from sverl_gym.simulator.stack import keeps_statistics
 
 MOST_RESETS = 16_384
 _RESETS_TO_SEE_AN_EFFECT, _STEPS_TO_SEE_AN_EFFECT = 2048, 20_000
 _MOST_STEPS, _FEWEST_EPISODES = 60_000, 256
-_MOST_CHECKPOINTS, _MOST_BYTES = 1024, 2**26
+_MOST_CHECKPOINTS, _MOST_BYTES = 512, 2**26
 
 
 class Carried(NamedTuple):
@@ -94,28 +95,37 @@ def find_cycle(world: World, carried: Carried) -> tuple[Cycle, str]:
     copies, length, by_resets = world.copies, world.profile.episode_length, carried.by_resets
     most = MOST_RESETS if by_resets else int(np.clip(_MOST_STEPS / length, _FEWEST_EPISODES // 8, MOST_RESETS))
     begin = partial(_resets, copies, carried.seeded) if by_resets else partial(_episodes, world, carried.seeded)
-    position = _position(begin)
-    seen: dict[tuple, int] = {}
-    period = 0
-    for number, env in zip(range(most), begin(0), strict=False):
-        place = tuple(vars(layers(env)[depth]).get(name) for depth, name in position)
-        if position and number and (period := number - seen.setdefault(place, number)):
-            break
-    if period:
-        total = period * -(-min(_FEWEST_EPISODES, most) // period)
-        weights, words = np.ones(total), f"Episodes go round a cycle of {period:,}, and are drawn from all of it."
-    else:
-        # A taper gives each phase of any shorter cycle its share, although the cycle's length is unknown.
-        weights = np.hanning(most + 2)[1:-1]
-        words = f"Episodes depend on earlier ones, with no cycle to be seen. They are drawn from the first {most:,}."
     assert copies.blueprint
+    position, seen = _position(begin), dict[tuple, int]()
     room = int(np.clip(_MOST_BYTES // len(copies.blueprint.data), 16, _MOST_CHECKPOINTS))
-    stride = -(-len(weights) // room)
-    run = zip(range(len(weights)), begin(0), strict=False)
-    checkpoints = tuple(copies.capture(env, np.empty(0)).frozen for number, env in run if number % stride == 0)
-    if not by_resets:  # there is no getting from one checkpoint to the next by resets
-        weights, stride = weights[::stride], 1
-    return Cycle(tuple(filter(None, checkpoints)), stride, weights.cumsum() / weights.sum()), words
+
+    def period_at(number: int, env: gym.Env) -> int:
+        place = tuple(vars(layers(env)[depth]).get(name) for depth, name in position)
+        return number - seen.setdefault(place, number) if position and number else 0
+
+    def run(weights: np.ndarray, watching: bool) -> Cycle | int:
+        """The cycle with these weights for the episodes or, if `watching` finds one first, a period."""
+        stride = -(-len(weights) // room)
+        kept = np.arange(0, len(weights), stride)
+        if not by_resets:  # resets lead nowhere, so a random episode of each stride stands for it
+            kept = np.minimum(kept + np.random.default_rng(0).integers(stride, size=len(kept)), len(weights) - 1)
+        checkpoints, wanted = [], set(kept.tolist())
+        for number, env in zip(range(len(weights)), begin(0), strict=False):
+            if watching and (period := period_at(number, env)):
+                return period
+            checkpoints += [copies.capture(env, np.empty(0)).frozen] if number in wanted else []
+        weights = weights if by_resets else weights[kept]
+        return Cycle(tuple(filter(None, checkpoints)), stride if by_resets else 1, weights.cumsum() / weights.sum())
+
+    # A taper gives each phase of any shorter cycle its share, although the cycle's length is unknown.
+    if isinstance(found := run(np.hanning(most + 2)[1:-1], watching=True), Cycle):
+        return (
+            found,
+            f"Episodes depend on earlier ones, with no cycle to be seen. They are drawn from the first {most:,}.",
+        )
+    cycle = run(np.ones(found * -(-min(_FEWEST_EPISODES, most) // found)), watching=False)
+    assert isinstance(cycle, Cycle)
+    return cycle, f"Episodes go round a cycle of {found:,}, and are drawn from all of it."
 
 
 def _resets(copies: Copies, seeded: bool, seed: int) -> Iterator[gym.Env]:
@@ -155,7 +165,7 @@ def _position(begin: Callable[[int], Iterator[gym.Env]]) -> list[tuple[int, str]
                 (depth, name): value
                 for depth, layer in enumerate(layers(env))
                 for name, value in vars(layer).items()
-                if isinstance(value, int | np.integer) and name not in ("_np_random_seed", "_seed")
+                if isinstance(value, int | np.integer) and name != "_np_random_seed" and not keeps_statistics(layer)
             }
             for _, env in zip(range(12), begin(seed), strict=False)
         ][1:]

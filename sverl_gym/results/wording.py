@@ -128,7 +128,7 @@ def details(result: Explanation) -> Iterator[tuple[str, str]]:
         rarest = max(trials // 3, 1)
         yield (
             "Rare outcomes",
-            f"A return given without an error never varied, which rules out no outcome rarer than 1 in {rarest:,}.",
+            f"A return shown without an error never varied. An outcome rarer than 1 in {rarest:,} could hide in it.",
         )
     for note in result.notes:
         yield "Note", note

@@ -96,8 +96,8 @@ def test_after_ctrl_c_the_same_call_goes_on_to_the_same_answer():
 @pytest.mark.parametrize(
     ("less", "more"),
     [
-        ({"tolerance": 0.04}, {"tolerance": 0.02}),
-        ({"budget": 40_000, "tolerance": 0}, {"budget": 60_000, "tolerance": 0}),
+        ({"tolerance": 0.05}, {"tolerance": 0.025}),
+        ({"budget": 50_000, "tolerance": 0}, {"budget": 70_000, "tolerance": 0}),
     ],
 )
 def test_asking_for_more_goes_on_from_the_work_done(less, more):

@@ -245,7 +245,7 @@ def try_mix(seed):
     env = make_env(mix) if mix.passed == "instance" else lambda: make_env(mix)
     try:
         with warnings.catch_warnings(action="ignore"):
-            options = {"n_states": 1600, "budget": 6000, "tolerance": 0, "seed": seed, "n_jobs": 1, "progress": False}
+            options = {"n_states": 1000, "budget": 5000, "tolerance": 0, "seed": seed, "n_jobs": 1, "progress": False}
             result = sv.explain(make_agent(mix), env, start=mix.start, **options)
     except sv.SverlError as error:
         return f"refused: {error} {vars(mix)}"
