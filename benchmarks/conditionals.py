@@ -11,7 +11,7 @@ import numpy as np
 import sverl_gym as sv
 from benchmarks.harness import Settings, shared_agents
 from sverl_agents import OptimalAgent
-from sverl_envs import linear_values, shapes
+from sverl_envs import drawn_maze, linear_values, shapes
 from sverl_envs.linear_control import LinearAgent
 from sverl_gym.conditionals import Source
 from sverl_gym.conditionals.choice import ConditionalSelector
@@ -150,6 +150,15 @@ def _problems(quick: bool) -> Iterator[Problem]:
             lambda state, shape=shape: shapes.policy_values(shape, state[None])[0],
             shapes.global_values(shape),
             ("neighbours", "marginal"),
+        )
+    if not quick:
+        yield Problem(
+            "drawn maze",
+            drawn_maze.MazeAgent(),
+            gym.make("sverl/DrawnMaze-v0"),
+            lambda state: drawn_maze.policy_values(state[None])[0],
+            drawn_maze.global_values(),
+            ("marginal",),
         )
     for name in () if quick else ("Taxi-v4", "sverl/TicTacToe-v0"):
         agent, env = OptimalAgent(name, gamma=0.99), gym.make(name)

@@ -2,7 +2,7 @@
 
 from gymnasium import register
 
-from sverl_envs import linear_control, shapes
+from sverl_envs import drawn_maze, linear_control, shapes
 from sverl_envs.gridworld import PAPER_LAYOUTS, Gridworld, random_layout
 from sverl_envs.mastermind import Mastermind
 from sverl_envs.minesweeper import Minesweeper
@@ -20,3 +20,4 @@ register(
     "sverl/LinearControl-v0", "sverl_envs.linear_control:LinearControl", max_episode_steps=linear_control.TIME_LIMIT
 )
 register("sverl/Shapes-v0", "sverl_envs.shapes:Shapes", max_episode_steps=shapes.TIME_LIMIT)
+register("sverl/DrawnMaze-v0", "sverl_envs.drawn_maze:DrawnMaze", max_episode_steps=drawn_maze.TIME_LIMIT)

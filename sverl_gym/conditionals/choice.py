@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 
 from sverl_gym.conditionals.coding import MOST_MODELLED_COLUMNS, Kinds
-from sverl_gym.conditionals.custom import Custom
-from sverl_gym.conditionals.empirical import MOST_INDEX_BYTES, Empirical, distinct, index_bytes
+from sverl_gym.conditionals.empirical import MOST_INDEX_BYTES, Empirical, Marginal, distinct, index_bytes
 from sverl_gym.conditionals.gaussians import n_products
-from sverl_gym.conditionals.interface import Conditional, Source, Trainable, Visits, thin
-from sverl_gym.conditionals.marginal import Marginal
+from sverl_gym.conditionals.interface import Conditional, Custom, Source, Trainable, Visits, thin
 from sverl_gym.conditionals.mixture import STATES_FOR_EM, Block, Mixture, Structure
 from sverl_gym.conditionals.neighbours import Neighbours
 from sverl_gym.conditionals.scoring import HeldOutScorer, clearly_lower, random_queries
@@ -198,7 +196,7 @@ class ConditionalSelector:
     def _try_mixture(self, structure: Structure) -> Candidate:
         blocks = structure.blocks
         size = sum(block.n_components * (n_products(len(block.real)) + len(block.categorical)) for block in blocks)
-        cost = 0.2 + (len(self._kinds.real) + len(self._kinds.categorical)) / 20 + size / 3000
+        cost = 0.6 + (len(self._kinds.real) + len(self._kinds.categorical)) / 20 + size / 2500
         candidate = self._try("mixture", partial(Mixture.fit, structure), cost)
         return replace(candidate, seeded=not structure.is_gaussian, fit_seconds=len(self._samples[0]) * size * 6e-9)
 

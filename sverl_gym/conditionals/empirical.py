@@ -1,4 +1,4 @@
-"""Counting: the conditional of Eq. 14, for states that recur exactly."""
+"""Drawing from the visited states as they are: those that agree exactly (Eq. 14), or any at all as a baseline."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -62,6 +62,17 @@ class Empirical(Stored, tag="Empirical"):
     @cached_property
     def _explored(self) -> _Index:
         return _Index(self.explored, np.ones(len(self.explored)))
+
+
+@dataclass(frozen=True, eq=False)
+class Marginal(Stored, tag="Marginal"):
+    """Takes the hidden features from a random one of `states` `(N, D)`, so it makes states that never occur."""
+
+    states: np.ndarray
+
+    def sample(self, rows: np.ndarray, observed: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        picks = (rng.random((len(rows),)) * len(self.states)).astype(np.intp)
+        return np.where(observed, rows, self.states[picks].astype(rows.dtype, copy=False))
 
 
 def distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

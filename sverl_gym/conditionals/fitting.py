@@ -47,8 +47,9 @@ def fit_conditional(
 ) -> Fitted:
     """Collect visited states and fit independent replicates of a conditional on them.
 
-    `n_states` is the total over the replicates. Without it, a first fit shows how much the replicates disagree, and
-    more states are collected if that is too much for `tolerance`. "surrogate" gets the sampler that "auto" would.
+    `n_states` is the total over the replicates. Without it, a mixture gets as many states as EM takes. For
+    other samplers a first fit shows how much the replicates disagree, and more states are collected if that is too
+    much for `tolerance`. "surrogate" gets the sampler that "auto" would.
     """
     check_choice(choice)
     if choice in ("mixture", "vae", "surrogate"):

@@ -1,5 +1,6 @@
 """What a conditional is, and what fitting one needs."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
@@ -7,7 +8,9 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from sverl_gym.conditionals.storage import Stored
+from sverl_gym.errors import InputError
 from sverl_gym.features.layout import Columns
+from sverl_gym.randomness import private_globals
 
 
 class Conditional(Protocol):
@@ -26,6 +29,32 @@ class Trainable(Conditional, Protocol):
 
     def fit(self, rows: np.ndarray) -> object:
         """Learn from visited states `(N, D)`."""
+
+
+@dataclass(frozen=True)
+class Custom:
+    """A fitted copy of the user's `model`, whose draws are checked."""
+
+    model: Trainable
+
+    @classmethod
+    def fit(cls, model: Trainable, visits: Visits, seed: int) -> Custom:
+        model = copy.deepcopy(model)
+        with private_globals(seed):
+            model.fit(visits.rows.copy())
+        return cls(model)
+
+    def sample(self, rows: np.ndarray, observed: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        drawn = np.asarray(self.model.sample(rows.copy(), observed.copy(), rng))
+        method = f"{type(self.model).__name__}.sample"
+        if drawn.shape != rows.shape:
+            raise InputError(f"{method} returned shape {drawn.shape}. It must return whole rows, {rows.shape}.")
+        if not np.isfinite(drawn).all():
+            raise InputError(f"{method} returned NaN or infinity. It must fill in every hidden entry with a number.")
+        drawn = drawn.astype(rows.dtype, copy=False)
+        if ((drawn != rows) & observed).any():
+            raise InputError(f"{method} changed an observed entry. Return np.where(observed, rows, your_draw).")
+        return drawn
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +101,7 @@ class Visits(Stored, tag="Visits"):
 
 @dataclass
 class Source:
-    """Where visited states come from, and the policy by which a conditional is judged."""
+    """Where visited states come from, and the policy by which a conditional is scored."""
 
     columns: Columns
     owner: np.ndarray

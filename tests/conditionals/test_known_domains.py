@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
-from sverl_envs import linear_values, shapes
+from sverl_envs import drawn_maze, linear_values, shapes
 from sverl_envs.linear_control import EFFORT, LinearAgent, Sensors, whole_plant
 from sverl_gym.shapley import all_coalitions, exact_values
 
@@ -40,7 +40,11 @@ def blind_returns(start, seen, blind, gamma, steps, rng):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("name", "arguments"),
-    [("LinearControl", {"n_features": 8, "warped": True}), *(("Shapes", {"shape": s}) for s in shapes.SHAPES)],
+    [
+        ("LinearControl", {"n_features": 8, "warped": True}),
+        ("DrawnMaze", {}),
+        *(("Shapes", {"shape": s}) for s in shapes.SHAPES),
+    ],
 )
 def test_envs_keep_gymnasiums_contract(name, arguments):
     check_env(gym.make(f"sverl/{name}-v0", **arguments).unwrapped, skip_render_check=True)
@@ -113,3 +117,25 @@ def test_shapes_policy_values_share_out_the_gap_to_the_mean_action(shape):
     probabilities = agent.action_probs(states)
     totals = shapes.policy_values(shape, states[:5]).sum(axis=1)
     np.testing.assert_allclose(totals, probabilities[:5] - probabilities.mean(axis=0), atol=0.03)
+
+
+def test_maze_values_match_play_with_everything_and_with_nothing_seen():
+    agent, env, rng = drawn_maze.MazeAgent(), gym.make("sverl/DrawnMaze-v0"), np.random.default_rng(0)
+    pictures, lengths, blind = [], [], []
+    for seed in range(500):
+        picture, ended, steps = env.reset(seed=seed)[0], False, 0
+        while not ended:
+            pictures.append(picture)
+            picture, _, ended, _, _ = env.step(agent.action_probs(picture).argmax())
+            steps += 1
+        lengths += range(steps, 0, -1)
+    probabilities = agent.action_probs(np.array(pictures))
+    for picture in pictures:
+        env.reset()
+        env.unwrapped.start_from(picture)
+        actions = enumerate(rng.choice(4, drawn_maze.TIME_LIMIT, p=probabilities.mean(axis=0)), start=1)
+        blind.append(next((steps for steps, action in actions if env.step(action)[2]), drawn_maze.TIME_LIMIT))
+    gains = np.subtract(blind, lengths)
+    assert abs(drawn_maze.global_values().sum() - gains.mean()) < 4 * gains.std() / np.sqrt(500)
+    totals = drawn_maze.policy_values(np.array(pictures[:5])).sum(axis=1)
+    np.testing.assert_allclose(totals, probabilities[:5] - probabilities.mean(axis=0), atol=0.04)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import sverl_gym as sv
-from sverl_envs import linear_values
+from sverl_envs import drawn_maze, linear_values
 from sverl_envs.linear_control import LinearAgent
 
 QUIET = {"seed": 0, "n_jobs": 1, "progress": False}
@@ -39,3 +39,11 @@ def test_the_default_is_within_five_percent_on_warped_linear_control():
     values = sv.explain(LinearAgent(8, warped=True), env, state, kind="policy", **QUIET).values
     truth = linear_values.policy_values(state, warped=True)
     assert np.linalg.norm(values - truth) < 0.05 * np.linalg.norm(truth)
+
+
+def test_the_default_is_within_ten_percent_on_the_drawn_maze():
+    env = gym.make("sverl/DrawnMaze-v0")
+    picture = env.reset(seed=0)[0]
+    values = sv.explain(drawn_maze.MazeAgent(), env, picture, kind="policy", **QUIET).values
+    truth = drawn_maze.policy_values(picture[None])[0]
+    assert np.linalg.norm(values - truth) < 0.1 * np.linalg.norm(truth)
