@@ -52,8 +52,7 @@ def candidates(env: gym.Env, plain: Copies, max_envs: int | None) -> list[Route]
         routes.append(Route("made by the function", replace(plain, most_lanes=lanes)))
     if not routes:
         freeze_for_reset(env)  # raises, and says what cannot be copied
-    alone = [route.copies for route in (routes[-1], routes[0])][: len(routes)]
-    return routes + [Route(ONE_AT_A_TIME, replace(copies, most_lanes=1, reusable=True)) for copies in alone]
+    return routes + [Route(ONE_AT_A_TIME, replace(one.copies, most_lanes=1, reusable=True)) for one in reversed(routes)]
 
 
 def choose_route(

@@ -15,7 +15,7 @@ from sverl_gym.shapley.ledger import CAUTION, Ledger, check_positive
 VALUES_FLOOR, ENDS_FLOOR = 0.05, 0.25
 LEAST_GROWTH, MOST_GROWTH = 1.5, 8.0
 MARGIN = 1.2
-FIXED_GROWTH = (4.0, 2.0, 1.5)
+EARLY_GROWTH, EARLY_PILOTS = 2.0, 4
 TRUSTED_STREAMS = 500
 
 
@@ -117,7 +117,7 @@ class _Rounds:
             design.pilot if ledger.game.noisy and design.pilot <= room else min(design.pilot, room // 2), design.fewest
         )
         self._pilot, cost = units, units * design.unit_rows * ledger.game.typical_cost
-        likely = min(ledger.spent + FIXED_GROWTH[0] * cost, ledger.budget)
+        likely = min(ledger.spent + EARLY_PILOTS * cost, ledger.budget)
         ledger.planned = ledger.budget if goal.tolerance is None else likely
         if self.play(units) < units:
             worst = design.fewest * design.unit_rows * ledger.game.max_cost
@@ -133,7 +133,7 @@ class _Rounds:
         """A noisy game's rounds do not depend on the goal, so that a stricter goal can reuse a looser one's work."""
         if not self.ledger.game.noisy or self.design.stride > 1:
             return float(np.clip(MARGIN * shortfall, LEAST_GROWTH, MOST_GROWTH))
-        return FIXED_GROWTH[(self.units > self._pilot) + (self.units > 1.2 * FIXED_GROWTH[0] * self._pilot)]
+        return EARLY_GROWTH if self.units < EARLY_PILOTS * self._pilot else LEAST_GROWTH
 
     def shortfall(self, goal: Goal) -> float:
         errors = standard_error(self.summary.deviations)[: goal.n_values]
