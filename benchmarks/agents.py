@@ -12,19 +12,31 @@ def run(settings: Settings) -> None:
     times, findings = [], []
     for pretrained in shared_agents(settings, *(QUICK if settings.quick else ())):
         explainer = sv.Explainer(pretrained.agent, pretrained.env, seed=0, progress=False)
+        _, judging = timed(explainer._problem.examine)
         fitted, fitting = timed(getattr, explainer, "fitted")
         episode = explainer.record(0)
         state = episode[min(len(episode) // 3, 100)]
         policy, local = (explainer.explain(state, kind=kind) for kind in ("policy", "performance"))
         overall = explainer.explain()
         seconds = [result.cost["seconds"] for result in (policy, local, overall)]
-        times.append((pretrained.name, len(explainer.feature_names), fitted.name, fitting, *seconds))
+        share = 100 * judging / (fitting + seconds[-1])
+        times.append((pretrained.name, len(explainer.feature_names), fitted.name, judging, fitting, *seconds, share))
         findings.append(
             (pretrained.name, *_returns(pretrained, explainer), *_leaders(overall), _zeros(policy, local, overall))
         )
         for result in (local, overall):
             result.save(settings.out / f"{pretrained.name}-{result.scope}.json")
-    header = ["Agent", "Features", "Conditional", "Collect and fit", "Policy", "Local", "Global"]
+    header = [
+        "Agent",
+        "Features",
+        "Conditional",
+        "Judge",
+        "Collect and fit",
+        "Policy",
+        "Local",
+        "Global",
+        "Judge adds, %",
+    ]
     settings.table("Pretrained agents at default settings, seconds", header, times)
     header = ["Agent", "Published return", "Here", "Leads overall", "Next", "Exactly zero in all three"]
     settings.table("Pretrained agents, returns on seeds 0 to 4 and global SVERL-P", header, findings)
@@ -38,7 +50,7 @@ def _returns(pretrained: Pretrained, explainer: sv.Explainer) -> tuple[str, str]
 
 def _leaders(result: sv.Explanation) -> list[str]:
     best = np.argsort(-result.values)[:2]
-    return [f"{result.feature_names[i]} {result.values[i]:,.0f} ± {result.stderr[i]:,.0f}" for i in best]
+    return [f"{result.feature_names[i]} {result.values[i]:,.0f} ± {result.error[i]:,.0f}" for i in best]
 
 
 def _zeros(*results: sv.Explanation) -> int:

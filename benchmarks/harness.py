@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
+
+lazy from matplotlib.figure import Figure
 
 import sverl_gym as sv
 
-T = TypeVar("T")
-Curves = Mapping[str, tuple[Sequence[float], Sequence[float]]]
+type Curves = Mapping[str, tuple[Sequence[float], Sequence[float]]]
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,6 @@ class Settings:
 
     def plot(self, title: str, panels: Mapping[str, Curves], *, cost: str, error: str) -> None:
         """Draw error against cost on logarithmic axes: a panel per problem, a `(costs, errors)` curve per method."""
-        from matplotlib.figure import Figure
-
         columns = min(len(panels), 4)
         rows = -(-len(panels) // columns)
         figure = Figure(figsize=(max(4 * columns, 6), 4.2 * rows + 0.3), layout="constrained")
@@ -57,7 +56,6 @@ class Pretrained:
 
 def shared_agents(settings: Settings, *names: str) -> Iterator[Pretrained]:
     """The agents of `--agents` whose folder starts with one of `names` (all, without names), each with its env."""
-
     if settings.agents is None:
         print("Pretrained agents are left out: pass --agents to include them.")
         return

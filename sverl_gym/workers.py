@@ -39,10 +39,11 @@ class Broadcast:
     """A value that many tasks share. Each worker receives it once, and keeps it under `token`."""
 
     def __init__(self, value: Any, *, like: Any = None) -> None:
-        """Values with equal `like` get the same token, so that a later call finds this one's work."""
-        self.value, self.token = value, uuid.uuid4().hex
-        with suppress(Exception):  # what cannot be pickled keeps the random token
-            self.token = self.token if like is None else _digest(dumps(like))
+        """To one `Workers`, values with equal `like` are the same, so a later call finds this one's work."""
+        self.value = value
+        self.token = self.key = uuid.uuid4().hex
+        with suppress(Exception):  # what cannot be pickled keeps the random key
+            self.key = self.key if like is None else _digest(dumps(like))
 
     @cached_property
     def packed(self) -> bytes:
@@ -93,7 +94,7 @@ class Workers:
         With `keys`, which must tell tasks apart, a remembered result is taken where it is `usable` for the task.
         """
         run, results = current_run(), dict[int, T]()
-        prefix = "".join([function.__name__, *(one.token for one in shared)])
+        prefix = "".join([function.__name__, *(one.key for one in shared)])
         names = [prefix + _digest(pickle.dumps(key)) for key in keys or ()]
         for index, name in enumerate(names):
             if name in self._finished and usable(tasks[index], self._finished[name][0]):

@@ -80,6 +80,14 @@ def test_workers_that_miss_a_change_to_a_module_are_not_used(monkeypatch):
     assert abs(found.mean - 5 * (0.8413**2 + 0.1587**2)) < 4.5 * found.stderr
 
 
+def test_a_worker_does_not_confuse_two_explainers_with_the_same_seed():
+    def earned(sign):
+        env = gym.wrappers.TransformObservation(Signals(), lambda seen: seen * sign, None)
+        return sv.explain(SignReader(), env, n_states=1000, budget=3000, seed=0, n_jobs=2).full_value
+
+    assert (earned(1), earned(-1)) == (pytest.approx(3, abs=0.5), 0)
+
+
 def fail(task):
     raise ZeroDivisionError(f"in process {os.getpid()}")
 
