@@ -114,7 +114,7 @@ def pure_noise(settings: Settings) -> None:
 class WithNoise(gym.ObservationWrapper):
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        low, high = np.append(env.observation_space.low, -np.inf), np.append(env.observation_space.high, np.inf)
+        low, high = [*env.observation_space.low, -np.inf], [*env.observation_space.high, np.inf]
         self.observation_space = gym.spaces.Box(np.float32(low), np.float32(high))
 
     def observation(self, observation: np.ndarray) -> np.ndarray:

@@ -24,7 +24,7 @@ from sverl_gym.shapley.design import FEWEST_GROUPS, GROUPS
 from sverl_gym.workers import Broadcast
 
 _EXPLORED_FOR_CONSTANTS = 1000
-_SHARES_OF_TIME = (0.6, 0.6, 0.6, 1.0)
+_SHARES_OF_TIME = (0.45, 0.45, 0.45, 1.0)
 """Of the time left, for each attempt to collect and fit."""
 _COLLECTING_SHARE = 0.5
 _SURROGATE_MICROSECONDS = 1.5

@@ -62,7 +62,7 @@ class RolloutSettings:
         """Each `(replicate, plan)`. They take about `steps` env steps, of the `planned` that are still to come."""
         run = current_run()
         run.stage(ROLLING_OUT, self.step_seconds)
-        run.expect(max(planned, steps))
+        run.expect(max(planned, min(steps, sum(plan.allowance for _, plan in tasks))))
         return self.workers.map(
             play_plan,
             [self.world, models, starts],

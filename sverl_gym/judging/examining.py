@@ -22,10 +22,9 @@ from sverl_gym.rollouts.world import Profile, Restore, World
 from sverl_gym.simulator import Copies
 from sverl_gym.simulator.batches import Batches
 from sverl_gym.simulator.fleet import CartPoleFleet
-from sverl_gym.simulator.freezing import freeze
 from sverl_gym.simulator.generators import generators
 from sverl_gym.simulator.lanes import FirstLane
-from sverl_gym.simulator.stack import env_name, is_stock
+from sverl_gym.simulator.stack import env_name, is_stock, package
 from sverl_gym.simulator.vec_envs import plain_env
 
 _LEAST_PATIENCE = 10_000
@@ -40,9 +39,10 @@ def examine(subject: Subject, features: Features, actions: Actions, policy: Poli
     name, layout = env_name(subject.template), features.layout
     with subject.opened() as env:
         plain = plain_env(env)
-        routes = candidates(plain, Copies(name, layout, None, subject.factory), subject.max_envs)
-        # An env that cannot be pickled may hold a connection to another program, which a fork would share.
-        forkable = not subject.factory or is_stock(plain) or bool(routes[0].copies.blueprint and freeze(plain))
+        routes = candidates(subject, plain, layout)
+        # What cannot be pickled may hold a connection to another program, which a fork would share.
+        box2d = package(getattr(plain.unwrapped, "world", None)) == "Box2D"
+        forkable = policy.portable and (routes[0].words == "copies" or box2d or is_stock(plain))
         transcript = plain_loop.play(subject, env, layout, policy, forkable)
 
     features = replace(features, layout=layout.fitting([one for e in transcript.episodes for one in e.observations]))

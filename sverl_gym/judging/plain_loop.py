@@ -6,7 +6,7 @@ It runs in a forked process, so that neither is copied and neither is changed.
 import copy
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -94,8 +94,9 @@ def play(subject: Subject, env: Any, layout: Layout, policy: Policy, forkable: b
     agent = subject.agent if is_sb3(subject.agent) else PrivateAgent(subject.agent).agent
     if subject.factory:
         return replace(loop(agent, env, run.check), played_on="a new env from the function")
-    twin = freeze_for_reset(subject.live()).thaw()
-    return replace(loop(agent, twin, run.check), played_on="copies, as this process cannot be forked")
+    twin = (frozen := freeze_for_reset(subject.live())).thaw()
+    with closing(twin) if not frozen.whole else nullcontext():
+        return replace(loop(agent, twin, run.check), played_on="copies, as the originals cannot be forked")
 
 
 class _IllegalError(Exception):

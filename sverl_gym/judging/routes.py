@@ -9,14 +9,15 @@ import gymnasium as gym
 import numpy as np
 
 from sverl_gym.errors import RestoreError
-from sverl_gym.features import Features
+from sverl_gym.features import Features, Layout
 from sverl_gym.judging.comparing import first_difference
 from sverl_gym.judging.plain_loop import Episode, Transcript
+from sverl_gym.judging.subject import Subject
 from sverl_gym.simulator import Copies, Start
 from sverl_gym.simulator.fleet import EnvFleet
-from sverl_gym.simulator.freezing import Factory, freeze, freeze_as_new, freeze_for_reset
+from sverl_gym.simulator.freezing import freeze, freeze_as_new, freeze_for_reset
 from sverl_gym.simulator.generators import OwnGenerators
-from sverl_gym.simulator.stack import is_stock, renew_world
+from sverl_gym.simulator.stack import env_name, is_stock, renew_world
 
 WITH_STATISTICS = "copies, with the wrappers that keep statistics"
 ONE_AT_A_TIME = "one env at a time"
@@ -30,26 +31,22 @@ class Route(NamedTuple):
     """Whether a seed gives the same episode in the caller's env, whatever came before."""
 
 
-def candidates(env: gym.Env, plain: Copies, max_envs: int | None) -> list[Route]:
-    """The routes for an env that has not been played, from the fastest to the safest. `plain` holds what they share."""
-    factory: Factory | None = plain.factory
-    if max_envs and factory:
-        routes = [
-            Route(
-                f"at most {max_envs} at a time, from the function", replace(plain, most_lanes=max_envs, reusable=True)
-            )
-        ]
-        return routes + [Route(ONE_AT_A_TIME, replace(plain, most_lanes=1, reusable=True))] * (max_envs > 1)
-    lanes = min(max_envs or plain.most_lanes, plain.most_lanes)
-    frozen = {"copies": freeze(env)}
-    if not (frozen["copies"] and is_stock(env)):
-        frozen[WITH_STATISTICS] = frozen["copies"] and freeze(env, statistics=True)
-        frozen["built anew, with the same settings"] = freeze_as_new(env, factory) or (
-            frozen["copies"] and freeze_as_new(env, type(env.unwrapped))
-        )
-    routes = [Route(words, replace(plain, blueprint=one, most_lanes=lanes)) for words, one in frozen.items() if one]
-    if factory:
-        routes.append(Route("made by the function", replace(plain, most_lanes=lanes)))
+def candidates(subject: Subject, env: gym.Env, layout: Layout) -> list[Route]:
+    """The routes for an env that has not been played, from the fastest to the safest."""
+    factory, most = subject.factory, subject.max_envs
+    plain = Copies(env_name(env), layout, None, factory)
+    plain = replace(plain, most_lanes=min(most or plain.most_lanes, plain.most_lanes))
+    if most and factory:
+        routes = [Route(f"from the function, at most {most} at a time", replace(plain, reusable=True))]
+    else:
+        frozen = {"copies": (whole := freeze(env))}
+        if not (whole and is_stock(env)):
+            frozen[WITH_STATISTICS] = whole and freeze(env, statistics=True)
+            maker = factory if isinstance(subject.given, gym.Env) else None
+            anew = freeze_as_new(env, None) or freeze_as_new(env, maker or (type(env.unwrapped) if whole else None))
+            frozen["built anew, with the same settings"] = anew
+        routes = [Route(words, replace(plain, blueprint=one)) for words, one in frozen.items() if one]
+        routes += [Route("made by the function", plain)] if factory else []
     if not routes:
         freeze_for_reset(env)  # raises, and says what cannot be copied
     return routes + [Route(ONE_AT_A_TIME, replace(one.copies, most_lanes=1, reusable=True)) for one in reversed(routes)]

@@ -38,6 +38,8 @@ def test_the_vae_learns_two_modes_and_leaves_torchs_generator_alone(fit, states,
     assert np.mean(positive == (x > 0)) > 0.95
     assert positive.mean() == pytest.approx(0.5, abs=0.1)
     assert (np.abs(x).max() <= 1, set(square), set(constant)) == (True, {np.float32(0.64)}, {3})
+    x = draws(fitted.alternatives, [0, 0.64, 0, 0], [0, 1, 0, 0], 2000)[:, 0]
+    assert np.mean(np.abs(np.abs(x) - 0.8) < 0.15) > 0.9
 
 
 def test_the_surrogate_learns_conditional_probabilities(states):

@@ -88,7 +88,7 @@ def test_nan_actions(no_long_work):
 
 def test_episodes_that_never_end(no_long_work):
     with pytest.raises(sv.EndlessError, match="TimeLimit"):
-        sv.explain(SignReader(), Signals(steps=np.inf), progress=False)
+        sv.explain(lambda seen: 0, Signals(steps=np.inf), progress=False)
 
 
 def test_a_budget_too_small_names_one_that_would_do():

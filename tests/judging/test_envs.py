@@ -89,7 +89,7 @@ def test_the_callers_env_agent_and_log_are_untouched(tmp_path):
 
 def test_without_fork_the_report_says_what_the_judge_was(monkeypatch):
     monkeypatch.delattr(os, "fork")
-    assert "copies, as this process cannot be forked" in sv.check(sign, Signals(), **QUIET).findings["Plain loop"]
+    assert "copies, as the originals cannot be forked" in sv.check(sign, Signals(), **QUIET).findings["Plain loop"]
     assert "a new env from the function" in sv.check(sign, Signals, **QUIET).findings["Plain loop"]
 
 
