@@ -49,6 +49,10 @@ class SharedGenerator(np.random.Generator):
         """The same source of numbers, for some of the rows."""
         return SharedGenerator(self.bit_generator, self.streams[rows])
 
+    def apart(self, rows: np.ndarray) -> SharedGenerator:
+        """`select`, for rows whose streams no other rows share, which then need no numbers drawn for those."""
+        return SharedGenerator(self.bit_generator, self.streams[rows] - self.streams[rows].min())
+
     def random(self, size: Any = None, dtype: Any = np.float64) -> Any:
         return self._shared(super().random, size, dtype)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sverl_gym.conditionals.coding import MOST_MODELLED_COLUMNS, Kinds
+from sverl_gym.conditionals.coding import MOST_MODELLED_COLUMNS, Coding, Kinds
 from sverl_gym.conditionals.empirical import MOST_INDEX_BYTES, Empirical, Marginal, distinct, index_bytes
 from sverl_gym.conditionals.gaussians import n_products
 from sverl_gym.conditionals.interface import Conditional, Custom, Source, Trainable, Visits, thin
@@ -190,7 +190,7 @@ class ConditionalSelector:
         return max(len(block.real) + len(block.categorical) for block in self._blocks)
 
     def _sized(self, normal_scores: bool) -> Structure:
-        structure = Structure(self._kinds, normal_scores, self._blocks)
+        structure = Structure(Coding.fit(self._kinds, self._pooled.rows, normal_scores), self._blocks)
         return size_blocks(structure, *self._samples, self._seed)
 
     def _try_mixture(self, structure: Structure) -> Candidate:

@@ -43,7 +43,6 @@ def fit_conditional(
     seed: int,
     workers: Workers,
     device: str = "cpu",
-    progress: bool = False,
 ) -> Fitted:
     """Collect visited states and fit independent replicates of a conditional on them.
 
@@ -59,7 +58,7 @@ def fit_conditional(
         with one_thread():
             candidate, reason = _choose(choice, selector)
         visits = _assign(candidate, visits)
-        replicates = fit_replicates(candidate.fit, visits, candidate.fit_seconds, seed, workers, progress)
+        replicates = fit_replicates(candidate.fit, visits, candidate.fit_seconds, seed, workers)
         return Fitted(candidate.name, selector.scores, reason, visits, replicates, candidate.cost)
 
     def make_selector(visits: list[Visits]) -> ConditionalSelector:

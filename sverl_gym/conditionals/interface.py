@@ -133,3 +133,11 @@ def random_masks(owner: np.ndarray, count: int, rng: np.random.Generator) -> np.
     places = rng.random((count, n_features)).argsort(axis=1)
     coalitions = places < rng.integers(n_features, size=(count, 1))
     return coalitions[:, owner] & (owner >= 0)
+
+
+def equal_runs(labels: np.ndarray, longest: int) -> list[slice]:
+    """The stretches over which `labels` stay the same, cut to at most `longest` entries."""
+    changes = labels[1:] != labels[:-1]
+    changes[longest - 1 :: longest] = True
+    edges = (changes.nonzero()[0] + 1).tolist()
+    return list(map(slice, [0, *edges], [*edges, len(labels)], strict=True))

@@ -1,11 +1,12 @@
 """The mixture conditional: Gaussians where the data reach, and the nearest visited state beyond them."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from sverl_gym.conditionals.coding import Coding, Kinds
+from sverl_gym.conditionals.coding import Coding
 from sverl_gym.conditionals.gaussians import n_products
 from sverl_gym.conditionals.interface import Visits, thin
 from sverl_gym.conditionals.nearest import Nearest
@@ -43,8 +44,7 @@ class Block:
 class Structure:
     """The choices that all replicates of a mixture share."""
 
-    kinds: Kinds
-    normal_scores: bool
+    coding: Coding
     blocks: list[Block]
 
     @property
@@ -63,8 +63,7 @@ class Mixture(Stored, tag="Mixture"):
 
     @classmethod
     def fit(cls, structure: Structure, visits: Visits, seed: int) -> Mixture:
-        coding = Coding.fit(structure.kinds, visits.rows, structure.normal_scores)
-        return cls.fit_blocks(coding, structure.blocks, visits.rows, seed)
+        return cls.fit_blocks(structure.coding, structure.blocks, visits.rows, seed)
 
     @classmethod
     def fit_blocks(cls, coding: Coding, blocks: list[Block], rows: np.ndarray, seed: int) -> Mixture:
@@ -80,6 +79,16 @@ class Mixture(Stored, tag="Mixture"):
             nearest.append([_fit_nearest(coding, block, rows, rng) for block in group])
         return cls(coding, stacks, nearest)
 
+    @classmethod
+    def join(cls, replicates: Sequence[Mixture]) -> Mixture | None:
+        """One mixture whose `sample` takes each row's replicate. None if they differ in coding, as in older files."""
+        first = replicates[0]
+        if not first.nearest or not all(one.coding.equals(first.coding) for one in replicates):
+            return None
+        stacks = [Stack.join(same) for same in zip(*(one.stacks for one in replicates), strict=True)]
+        by_stack = zip(*(one.nearest for one in replicates), strict=True)
+        return cls(first.coding, stacks, [[Nearest.join(one) for one in zip(*same, strict=True)] for same in by_stack])
+
     @property
     def blocks(self) -> list[Block]:
         return [
@@ -88,27 +97,33 @@ class Mixture(Stored, tag="Mixture"):
             for real, categorical in zip(stack.real, stack.categorical, strict=True)
         ]
 
-    def sample(self, rows: np.ndarray, observed: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        coding = self.coding
+    def sample(
+        self, rows: np.ndarray, observed: np.ndarray, rng: np.random.Generator, replicates: np.ndarray | None = None
+    ) -> np.ndarray:
+        coding, replicates = self.coding, np.zeros(len(rows), np.intp) if replicates is None else replicates
         scores, categories = coding.encode(rows, observed)
         picks, beyond = np.empty(categories.shape[:2], np.intp), []
         for stack in self.stacks:
             real, categorical, seen = stack.real, stack.categorical, observed[:, coding.real[stack.real]]
             scores[:, real], picks[:, categorical], distances = stack.draw(
-                scores[:, real], seen, categories[:, categorical], rng
+                scores[:, real], seen, categories[:, categorical], replicates, rng
             )
             beyond.append(distances > _reach(seen.sum(axis=2), stack.n_components))
         drawn = coding.fill(rows, observed, scores, picks)
         for blocks, far in zip(self.nearest, beyond, strict=False):
             for place in np.flatnonzero(far.any(axis=0)):
-                self._fall_back(blocks[place], np.flatnonzero(far[:, place]), drawn, observed)
+                self._fall_back(blocks[place], np.flatnonzero(far[:, place]), drawn, observed, replicates)
         return drawn
 
-    def _fall_back(self, nearest: Nearest, which: np.ndarray, drawn: np.ndarray, observed: np.ndarray) -> None:
+    def _fall_back(
+        self, nearest: Nearest, which: np.ndarray, drawn: np.ndarray, observed: np.ndarray, replicates: np.ndarray
+    ) -> None:
         """Overwrite the hidden entries of one block in some rows of `drawn`."""
         rows, seen = drawn[which], observed[which]
         values = rows.astype(float)
-        values[:, nearest.columns] = nearest.complete(rows[:, nearest.columns], seen[:, nearest.columns])
+        values[:, nearest.columns] = nearest.complete(
+            rows[:, nearest.columns], seen[:, nearest.columns], replicates[which]
+        )
         values[:, self.coding.real] = self.coding.confine(values[:, self.coding.real])
         drawn[which] = np.where(seen, rows, values)
 

@@ -1,10 +1,12 @@
 """Beyond the data, the conditional is the visited state that is nearest on the observed columns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from sverl_gym.conditionals.interface import equal_runs
 from sverl_gym.conditionals.storage import Stored
 
 _ROUNDS = 16
@@ -22,6 +24,8 @@ class Nearest(Stored, tag="Nearest"):
     """The first so many columns are real, and the rest are categories."""
     states: np.ndarray
     spread: np.ndarray
+    n_replicates: int = 1
+    """The states are those of so many replicates, one after another."""
 
     @classmethod
     def fit(cls, columns: np.ndarray, n_real: int, rows: np.ndarray, most: int, rng: np.random.Generator) -> Nearest:
@@ -32,11 +36,21 @@ class Nearest(Stored, tag="Nearest"):
         kept = _cover((states - states.mean(axis=0, dtype=float)) / spread, most, rng)
         return cls(columns, n_real, states[kept], spread)
 
-    def complete(self, values: np.ndarray, seen: np.ndarray) -> np.ndarray:
-        """For each of `values` `(m, d)`, the state that is nearest on the `seen` entries."""
+    @classmethod
+    def join(cls, replicates: Sequence[Nearest]) -> Nearest:
+        first, most = replicates[0], max(len(one.states) for one in replicates)
+        states = np.vstack([np.resize(one.states, (most, len(first.columns))) for one in replicates])
+        spread = np.mean([one.spread for one in replicates], axis=0)
+        return cls(first.columns, first.n_real, states, spread, len(replicates))
+
+    def complete(self, values: np.ndarray, seen: np.ndarray, replicates: np.ndarray) -> np.ndarray:
+        """For each of `values` `(m, d)`, the state of its replicate that is nearest on the `seen` entries."""
         centre, terms = self._terms
         queries = np.hstack([np.where(seen, (values - centre) / self.spread, 0), seen], dtype=np.float32)
-        states = self.states[np.concatenate([(part @ terms).argmax(axis=1) for part in _chunks(queries, terms)])]
+        places, each = np.empty(len(values), np.intp), terms.shape[2]
+        for run in equal_runs(replicates, max(_CHUNK_NUMBERS // each, 1)):
+            (queries[run] @ terms[replicates[run.start]]).argmax(axis=1, out=places[run])
+        states = self.states[places + each * replicates]
         if not len(self._identities[0]):
             return states
         gaps = np.where(seen, (values - states.astype(float)) / self.spread, 0)
@@ -60,7 +74,8 @@ class Nearest(Stored, tag="Nearest"):
         """Closeness is linear in the query and its mask, apart from a term that all states share."""
         centre = self.states.mean(axis=0, dtype=float)
         points = (self.states - centre) / self.spread
-        return centre, np.ascontiguousarray(np.hstack([points, -(points**2) / 2]).T, np.float32)
+        terms = np.hstack([points, -(points**2) / 2]).reshape(self.n_replicates, -1, 2 * len(centre))
+        return centre, np.ascontiguousarray(terms.mT, np.float32)
 
     @cached_property
     def _identities(self) -> tuple[np.ndarray, np.ndarray]:

@@ -16,7 +16,6 @@ def fit_replicates[T](
     seconds_each: float,
     seed: int,
     workers: Workers,
-    progress: bool,
 ) -> list[T]:
     """`fit(visits, seed)` for each set of visits, with a seed of its own."""
     tasks = [(part, derive_seed(seed, "replicate", place)) for place, part in enumerate(visits)]

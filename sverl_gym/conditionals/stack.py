@@ -1,16 +1,15 @@
 """Conditioning mixtures of Gaussians on any subset of their columns, in closed form."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cache, cached_property
-from itertools import pairwise
-from typing import ClassVar
-from weakref import WeakSet
 
 import numpy as np
 
 from sverl_gym.conditionals.coding import pick
 from sverl_gym.conditionals.gaussians import Components, invert, n_products, products, quadratic_form
+from sverl_gym.conditionals.interface import equal_runs
+from sverl_gym.conditionals.mask_table import MaskTable
 from sverl_gym.conditionals.storage import Stored
 
 _LEAST_SPREAD = 1e-14
@@ -18,8 +17,6 @@ _OUT_OF_RANGE = 2.5
 _NOISE_ROWS = 2**16
 _TIED = 1e-5
 _CHUNK_NUMBERS = 2**17
-_MOST_BYTES_EACH = 2**27
-_MOST_BYTES_IN_ALL = 2**28
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,72 +38,84 @@ class Stack(Stored, tag="Stack"):
         ranges = None if fits[0].ranges is None else np.stack([fit.ranges for fit in fits], axis=1)
         return cls(np.stack(real), np.stack(categorical), Components(*parts), mixing, ranges)
 
+    @classmethod
+    def join(cls, replicates: Sequence[Stack]) -> Stack:
+        """The blocks of replicate r take the places from `r * B` on, in everything but `real` and `categorical`."""
+        first = replicates[0]
+        parts = ([getattr(one.components, field.name) for one in replicates] for field in fields(Components))
+        ranges = None if first.ranges is None else np.concatenate([one.ranges for one in replicates], axis=1)
+        mixing = np.concatenate([one.mixing for one in replicates])
+        return cls(first.real, first.categorical, Components(*map(np.concatenate, parts)), mixing, ranges)
+
     @property
     def n_components(self) -> int:
         return self.components.log_weights.shape[1]
 
     def draw(
-        self, scores: np.ndarray, seen: np.ndarray, categories: np.ndarray, rng: np.random.Generator
+        self,
+        scores: np.ndarray,
+        seen: np.ndarray,
+        categories: np.ndarray,
+        replicates: np.ndarray,
+        rng: np.random.Generator,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Scores `(m, B, d)` and levels `(m, B, c)`, given the `seen` scores and the `categories` `(m, B, c, L)`.
 
         The third result `(m, B)` is the squared Mahalanobis distance of the seen scores from the component drawn.
         """
-        noise = rng.standard_normal(scores.shape)
-        uniforms = rng.random((*scores.shape[:2], 1 + categories.shape[2]))
-        arrays = scores, seen, categories, noise, uniforms
-        starts = range(0, max(len(scores), 1), self._chunk)
-        parts = [self._draw(*(array[start : start + self._chunk] for array in arrays)) for start in starts]
+        shape, noise = scores.shape[:2], rng.standard_normal(scores.shape)
+        uniforms = rng.random((*shape, 1 + categories.shape[2]))
+        blocks = replicates[:, None] * shape[1] + np.arange(shape[1])
+        flat = [one.reshape(blocks.size, *one.shape[2:]) for one in (blocks, scores, seen, categories, noise, uniforms)]
+        starts = range(0, max(blocks.size, 1), self._chunk)
+        parts = [self._draw(*(array[start : start + self._chunk] for array in flat)) for start in starts]
         drawn, picks, distances = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
-        return drawn, picks, distances
+        return drawn.reshape(scores.shape), picks.reshape(categories.shape[:3]), distances.reshape(shape)
 
     def _draw(
-        self, scores: np.ndarray, seen: np.ndarray, categories: np.ndarray, noise: np.ndarray, uniforms: np.ndarray
+        self,
+        blocks: np.ndarray,
+        scores: np.ndarray,
+        seen: np.ndarray,
+        categories: np.ndarray,
+        noise: np.ndarray,
+        uniforms: np.ndarray,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        blocks, model = np.arange(scores.shape[1]), self.components
-        places = self._places(seen)
+        """`draw`, with a row for each block of each state."""
+        places, count = self._places(blocks, seen), self.n_components
         readers, _, precisions = self._table.arrays
-        known = _apply(readers[places], scores)
+        known = _apply(readers.take(places, axis=0), scores)
         chosen = np.zeros_like(places)
-        if self.n_components > 1 and places.size:
-            chosen = self._choose(places, known, np.where(seen, scores, np.nan), categories, uniforms[..., 0])
+        if count > 1 and len(places):
+            order = places.argsort(kind="stable")
+            logits = self._logits(places[order], known[order], categories[order], uniforms[order, 0])
+            chosen[order] = self._best_in_range(logits, np.where(seen, scores, np.nan)[order], blocks[order])
+        means, covariances, factors, chances = (table.take(blocks * count + chosen, axis=0) for table in self._flat)
+        precision = precisions.reshape(len(precisions) * count, *precisions.shape[2:]).take(places * count + chosen, 0)
         # Matheron's rule: draw from the whole component, then regress away the gap to what was observed. Unlike a
         # factor of each conditional covariance, it gives different coalitions nearly the same draw from the same noise.
-        means, precision = model.means[blocks, chosen], precisions[places, chosen]
-        free = means + _apply(self._factors[blocks, chosen], noise)
-        drawn = free + _apply(model.covariances[blocks, chosen], _apply(precision, known - free))
-        gaps = known - means
-        distances = np.vecdot(gaps, _apply(precision, gaps))
-        picks = np.empty(categories.shape[:3], np.intp)
+        free, gaps = means + _apply(factors, noise), known - means
+        drawn = free + _apply(covariances, _apply(precision, known - free))
+        picks = np.empty(categories.shape[:2], np.intp)
         if self.categorical.size:
-            picks = pick(model.chances[blocks, chosen].transpose(3, 0, 1, 2), uniforms[..., 1:])
-        return (drawn.swapaxes(0, 1) @ self._mixing.mT).swapaxes(0, 1), picks, distances
+            picks = pick(chances.transpose(2, 0, 1), uniforms[:, 1:])
+        return _apply(self._mixing.take(blocks, axis=0), drawn), picks, np.vecdot(gaps, _apply(precision, gaps))
 
-    def _choose(
-        self,
-        places: np.ndarray,
-        known: np.ndarray,
-        scores: np.ndarray,
-        categories: np.ndarray,
-        uniforms: np.ndarray,
+    def _logits(
+        self, places: np.ndarray, known: np.ndarray, categories: np.ndarray, uniforms: np.ndarray
     ) -> np.ndarray:
-        """A component `(m, B)` by its weight times its density at what is observed. Hidden `scores` are NaN.
+        """Each component's log weight and log density at what is observed, for rows sorted by their `places`.
 
-        It takes the largest logit under Gumbel noise, so coalitions that share the noise often share the component.
+        They carry Gumbel noise, so the largest is a fair draw, and coalitions that share the noise often share it.
         """
-        order = places.argsort(axis=None, kind="stable")
-        rows, blocks = np.divmod(order, places.shape[1])
-        ordered, terms, forms = places.take(order), products(known[rows, blocks]), self._table.arrays[1]
-        logits = np.empty((places.size, self.n_components))
-        edges = [0, *((ordered[1:] != ordered[:-1]).nonzero()[0] + 1).tolist(), places.size]
-        for start, end in pairwise(edges):
-            terms[start:end].dot(forms[ordered[start]], logits[start:end])
+        terms, forms = products(known), self._table.arrays[1]
         if self.categorical.size:
-            logits += (categories.reshape(*places.shape, -1).swapaxes(0, 1) @ self._log_chances)[blocks, rows]
-        logits += _gumbels(self.n_components)[(uniforms[rows, blocks] * _NOISE_ROWS).astype(np.intp)]
-        chosen = np.empty_like(places)
-        chosen[rows, blocks] = self._best_in_range(logits, scores[rows, blocks].astype(np.float32), blocks)
-        return chosen
+            terms = np.hstack([terms, categories.reshape(len(terms), -1)])
+        logits = np.empty((len(places), self.n_components))
+        for run in equal_runs(places, len(places)):
+            terms[run].dot(forms[places[run.start]], logits[run])
+        logits += _gumbels(self.n_components)[(uniforms * _NOISE_ROWS).astype(np.intp)]
+        return logits
 
     def _best_in_range(self, logits: np.ndarray, scores: np.ndarray, blocks: np.ndarray) -> np.ndarray:
         """The largest of each row of `logits`, less a penalty where a component's range excludes the `scores`.
@@ -116,25 +125,22 @@ class Stack(Stored, tag="Stack"):
         best = logits.argmax(axis=1)
         if self.ranges is None:
             return best
+        scores = scores.astype(np.float32)
         low, high = self.ranges[:, blocks, best]
         (rows,) = ((scores < low) | (scores > high)).any(axis=1).nonzero()
         if len(rows):
-            low, high = self._ranges_by_column if len(self.real) == 1 else self._ranges_by_column[:, :, blocks[rows]]
+            low, high = self._ranges_by_column.take(blocks[rows] if self.ranges.shape[1] > 1 else [0], axis=2)
             values = np.ascontiguousarray(scores[rows].T)[..., None]
             best[rows] = (logits[rows] - _OUT_OF_RANGE * ((values < low) | (values > high)).any(axis=0)).argmax(axis=1)
         return best
 
-    def _places(self, seen: np.ndarray) -> np.ndarray:
-        """Where the table holds the matrices for each row's mask in each block, `(m, B)`."""
-        count, n_blocks, width = seen.shape
-        keys = np.empty((count, n_blocks, width + 2), np.uint8)
-        keys[..., :2] = np.arange(n_blocks, dtype=np.uint16)[:, None].view(np.uint8)
-        keys[..., 2:] = seen
-        places = self._table.find(
-            keys.view(f"V{width + 2}").ravel().tolist(),
-            lambda new: self._condition(new % n_blocks, seen[new // n_blocks, new % n_blocks]),
+    def _places(self, blocks: np.ndarray, seen: np.ndarray) -> np.ndarray:
+        """Where the table holds the matrices for each row's block and mask."""
+        keys = np.concatenate([blocks.astype(np.uint32)[:, None].view(np.uint8), seen.view(np.uint8)], axis=1)
+        return self._table.find(
+            np.ascontiguousarray(keys).view(f"V{keys.shape[1]}").ravel().tolist(),
+            lambda new: self._condition(blocks[new], seen[new]),
         )
-        return places.reshape(count, n_blocks)
 
     def _condition(self, blocks: np.ndarray, seen: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each mask, the matrices of the subspace of whitened coordinates that its scores reveal.
@@ -152,19 +158,18 @@ class Stack(Stored, tag="Stack"):
         precisions, log_determinants = invert(onto @ model.covariances[blocks] @ onto + (identity - onto))
         precisions -= identity - onto
         forms = quadratic_form(model.log_weights[blocks], model.means[blocks], precisions, log_determinants)
-        return readers, forms.mT, precisions
+        return readers, np.concatenate([forms, self._log_chances[blocks]], axis=2).mT, precisions
 
     @cached_property
-    def _table(self) -> _MaskTable:
+    def _table(self) -> MaskTable:
         _, count, width = self.components.means.shape
-        return _MaskTable([(width, width), (n_products(width), count), (count, width, width)])
+        terms = n_products(width) + self._log_chances.shape[2]
+        return MaskTable([(width, width), (terms, count), (count, width, width)])
 
     @cached_property
     def _chunk(self) -> int:
         """How many rows to draw at once, for their matrices to stay in the processor's cache."""
-        model = self.components
-        per_row = model.log_weights.size + model.covariances[:, 0].size + model.chances[:, 0].size
-        return max(_CHUNK_NUMBERS // per_row, 1)
+        return max(_CHUNK_NUMBERS // (self.n_components + sum(table[0].size for table in self._flat[1::2])), 1)
 
     @cached_property
     def _mixing(self) -> np.ndarray:
@@ -176,12 +181,15 @@ class Stack(Stored, tag="Stack"):
         return np.ascontiguousarray(np.moveaxis(self.ranges, -1, 1))
 
     @cached_property
-    def _factors(self) -> np.ndarray:
-        return np.linalg.cholesky(self.components.covariances)
+    def _flat(self) -> list[np.ndarray]:
+        """The means, covariances, their factors and the chances, with a row for each component of each block."""
+        model = self.components
+        tables = (model.means, model.covariances, np.linalg.cholesky(model.covariances), model.chances)
+        return [table.reshape(model.log_weights.size, *table.shape[2:]) for table in tables]
 
     @cached_property
     def _log_chances(self) -> np.ndarray:
-        return np.ascontiguousarray(self.components.log_chances().mT)
+        return self.components.log_chances()
 
 
 @dataclass(frozen=True)
@@ -223,41 +231,4 @@ def _gumbels(count: int) -> np.ndarray:
 
 
 def _apply(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-    return np.einsum("mbij,mbj->mbi", matrices, vectors)
-
-
-class _MaskTable:
-    """A bounded memory of what `compute` gave for recent keys, as rollouts ask for the same masks at every step."""
-
-    _all: ClassVar[WeakSet[_MaskTable]] = WeakSet()
-
-    def __init__(self, shapes: list[tuple[int, ...]]) -> None:
-        self._shapes = shapes
-        self._row_bytes = 200 + 8 * sum(int(np.prod(shape)) for shape in shapes)
-        self._clear()
-        self._all.add(self)
-
-    def find(self, keys: list[bytes], compute: Callable[[np.ndarray], tuple[np.ndarray, ...]]) -> np.ndarray:
-        """Each key's row in `arrays`. `compute` is given the places in `keys` of those that are new."""
-        try:
-            return np.fromiter(map(self._rows.__getitem__, keys), np.intp, len(keys))
-        except KeyError:
-            self._make_room(len(keys))
-        new = {key: place for place, key in enumerate(keys) if key not in self._rows}
-        start = len(self._rows)
-        for array, values in zip(self.arrays, compute(np.array(list(new.values()))), strict=True):
-            array[start : start + len(new)] = values
-        self._rows.update(zip(new, range(start, start + len(new)), strict=True))
-        return self.find(keys, compute)
-
-    def _make_room(self, count: int) -> None:
-        if sum(len(table._rows) * table._row_bytes for table in self._all) > _MOST_BYTES_IN_ALL:
-            for table in set(self._all) - {self}:
-                table._clear()
-        if len(self._rows) + count > len(self.arrays[0]):
-            self._clear(max(_MOST_BYTES_EACH // self._row_bytes, count))
-
-    def _clear(self, capacity: int = 0) -> None:
-        self._rows: dict[bytes, int] = {}
-        # Pages of an empty array take no memory until they are written.
-        self.arrays = [np.empty((capacity, *shape)) for shape in self._shapes]
+    return np.einsum("mij,mj->mi", matrices, vectors)

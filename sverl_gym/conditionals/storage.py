@@ -28,6 +28,10 @@ class Stored:
     def __reduce__(self) -> tuple[type, tuple]:
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
 
+    def equals(self, other: Stored) -> bool:
+        ours, theirs = self.to_arrays(), other.to_arrays()
+        return ours.keys() == theirs.keys() and all(ours[key].tobytes() == theirs[key].tobytes() for key in ours)
+
     def to_arrays(self) -> dict[str, np.ndarray]:
         """Plain arrays for `numpy.savez`. The one called "tree" says in JSON how the others fit together."""
         arrays: dict[int, np.ndarray] = {}

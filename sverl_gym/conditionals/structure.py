@@ -66,8 +66,7 @@ def independent_blocks(kinds: Kinds, visits: Visits) -> list[Block]:
 
 def size_blocks(structure: Structure, train: np.ndarray, held_out: np.ndarray, seed: int) -> Structure:
     """The same structure, with as many components in each block as the likelihood of held-out states calls for."""
-    coding = Coding.fit(structure.kinds, train, structure.normal_scores)
-    rng = np.random.default_rng(seed)
+    coding, rng = structure.coding, np.random.default_rng(seed)
     coded, coded_held_out = coding.encode_smoothly(train, rng), coding.encode_smoothly(held_out, rng)
     blocks = [_size(block, block.take(*coded), block.take(*coded_held_out), rng) for block in structure.blocks]
     return replace(structure, blocks=blocks)

@@ -55,7 +55,6 @@ def fit_surrogates(
     seed: int,
     workers: Workers,
     device: str = "cpu",
-    progress: bool = False,
 ) -> list[Surrogate]:
     """Independent surrogates of `targets`, a function from rows to `(m, k)`, on the states of a `Fitted`.
 
@@ -66,4 +65,4 @@ def fit_surrogates(
     groups = regroup(visits)
     kinds = Kinds.find(columns, Visits.pool(groups).rows)
     fit = partial(fit_surrogate, kinds, owner, targets, probabilities, device)
-    return fit_replicates(fit, groups, _SECONDS_EACH, derive_seed(seed, "surrogate"), workers, progress)
+    return fit_replicates(fit, groups, _SECONDS_EACH, derive_seed(seed, "surrogate"), workers)

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from sverl_gym.conditionals import Fitted, Source, Visits, fit_conditional
+from sverl_gym.conditionals import Ensemble, Fitted, Source, Visits, fit_conditional
 from sverl_gym.conditionals.interface import thin
 from sverl_gym.conditionals.surrogate import Surrogate, fit_surrogates
 from sverl_gym.errors import InputError, TooLargeError
@@ -138,7 +138,7 @@ class FitCache:
 
     @cached_property
     def samplers(self) -> Models:
-        return Models(Broadcast(self.conditional.replicates), self.conditional.cost)
+        return Models(Broadcast(Ensemble(self.conditional.replicates)), self.conditional.cost)
 
     @cached_property
     def alternatives(self) -> Models | None:
@@ -146,7 +146,7 @@ class FitCache:
         if self.problem.options.conditional == "surrogate":
             return self.samplers
         found = self.conditional.alternatives
-        return Models(Broadcast(found), self.conditional.cost) if found else None
+        return Models(Broadcast(Ensemble(found)), self.conditional.cost) if found else None
 
     def models(self, kind: str) -> Models:
         """What stands in for the hidden features in a question of this kind."""
@@ -170,7 +170,7 @@ class FitCache:
                 device=problem.options.device,
             )
         if kind not in self._surrogate_models:
-            self._surrogate_models[kind] = Models(Broadcast(self.surrogates[kind]), _SURROGATE_MICROSECONDS)
+            self._surrogate_models[kind] = Models(Broadcast(Ensemble(self.surrogates[kind])), _SURROGATE_MICROSECONDS)
         return self._surrogate_models[kind]
 
     def target(self, kind: str) -> Broadcast:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sverl_gym.conditionals import Marginal
+from sverl_gym.conditionals import Assigned, Marginal
 from sverl_gym.features import Features
 from sverl_gym.games.targets import Target, actions_taken, at_true_state, legality_weights, mean_over_draws
 from sverl_gym.randomness import SharedGenerator
@@ -90,7 +90,8 @@ class _Sampler:
             rng = SharedGenerator(self.source, ((streams - streams[0])[:, None] * each + np.arange(each)).ravel())
             if view.legal is not None and target.kind == "policy":
                 # Renormalising a few draws would be biased, so an action is drawn as a rollout would draw it.
-                return _as_outputs(target, act_masked(target.policy, model, view, observed, rng)[0]), None
+                actions, _ = act_masked(target.policy, Assigned.one(model, len(view)), view, observed, rng)
+                return _as_outputs(target, actions), None
             rows, legal = fill_in(model, view.rows, view.legal, observed, rng)
         if target.kind == "policy" and target.policy.opaque:  # it may choose at random, so it needs fresh numbers
             return _as_outputs(

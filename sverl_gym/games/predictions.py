@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from sverl_gym.conditionals import Empirical, Marginal
+from sverl_gym.conditionals import Empirical, Ensemble, Marginal
 from sverl_gym.features import Features
 from sverl_gym.games.drawn_means import DrawnMeans, takes_turns
 from sverl_gym.games.setting import EVALUATING, Models
@@ -76,12 +75,12 @@ class PredictionGame:
         return [Outcome(table, np.full(len(table), self.typical_cost)) for table in values]
 
 
-def _answer(target: Target, models: Sequence, means: Means, request: Request) -> np.ndarray:
-    return means(target, models[request.replicate % len(models)], request).reshape(len(request.streams), -1)
+def _answer(target: Target, models: Ensemble, means: Means, request: Request) -> np.ndarray:
+    return means(target, models[request.replicate], request).reshape(len(request.streams), -1)
 
 
 def _choose_means(
-    features: Features, target: Target, models: Sequence[Any], states: View | Visited, budget: float, repeatable: bool
+    features: Features, target: Target, models: Ensemble, states: View | Visited, budget: float, repeatable: bool
 ) -> tuple[Means, int]:
     """A sum where the conditional allows one, else draws; and the evaluations that it makes for each row."""
     model, n = models[0], len(features)

@@ -1,25 +1,32 @@
 """What every sampled game is played with."""
 
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
+from numpy.random import default_rng
 
+from sverl_gym.conditionals import Ensemble
 from sverl_gym.randomness import derive_seed, private_globals
 from sverl_gym.rollouts.engine import Plan, Played, roll_out
 from sverl_gym.rollouts.starts import Starts
 from sverl_gym.rollouts.world import World
 from sverl_gym.run import current_run
 from sverl_gym.shapley.design import GROUPS
+from sverl_gym.simulator import Start
 from sverl_gym.workers import Broadcast, Workers
 
 ROLLING_OUT, EVALUATING = "Playing episodes", "Asking the agent"
 """The stages whose units are env steps, and evaluations."""
 
+type Job = tuple[int, Plan]
+"""A replicate, and the rollouts to play with it."""
+
 
 @dataclass(frozen=True)
 class Models:
-    """Independent replicates of a conditional or a surrogate, ready to be sent to workers."""
+    """Independent replicates of a conditional or a surrogate, as an `Ensemble` that is ready to be sent to workers."""
 
     shared: Broadcast
     cost: float
@@ -56,33 +63,47 @@ class RolloutSettings:
     def typical(self) -> float:
         return min(self.episode_length, self.longest)
 
-    def play(
-        self, models: Broadcast, starts: Broadcast, tasks: list[tuple[int, Plan]], steps: float, planned: float
-    ) -> list[Played]:
-        """Each `(replicate, plan)`. They take about `steps` env steps, of the `planned` that are still to come."""
-        run = current_run()
+    def play(self, models: Broadcast, starts: Broadcast, jobs: list[Job], steps: float, planned: float) -> list[Played]:
+        """Each job's rollouts. They take about `steps` env steps, of the `planned` that are still to come."""
+        run, tasks = current_run(), self._bundles(jobs)
         run.stage(ROLLING_OUT, self.step_seconds)
-        run.expect(max(planned, min(steps, sum(plan.allowance for _, plan in tasks))))
-        return self.workers.map(
-            play_plan,
+        run.expect(max(planned, min(steps, _allowance(jobs))))
+        results = self.workers.map(
+            play_jobs,
             [self.world, models, starts],
             tasks,
             seconds=steps * run.seconds_each,
             units=lambda played: played.steps.sum(),
-            keys=[(replicate, replace(plan, allowance=0)) for replicate, plan in tasks],
-            usable=lambda task, played: played.complete and played.steps.sum() <= task[1].allowance,
+            keys=[[(replicate, replace(plan, allowance=0)) for replicate, plan in task] for task in tasks],
+            usable=lambda task, played: played.complete and played.steps.sum() <= _allowance(task),
         )
+        edges = (np.cumsum([0, *(len(plan.streams) for _, plan in task)]).tolist() for task in tasks)
+        return [played.part(*pair) for played, ends in zip(results, edges, strict=True) for pair in pairwise(ends)]
+
+    def _bundles(self, jobs: list[Job]) -> list[list[Job]]:
+        """Small jobs share a fleet, as each of a fleet's steps has a fixed cost. Their number is a power of two."""
+        lanes, most = sum(len(plan.streams) for _, plan in jobs), self.world.value.lanes_together(self.typical)
+        count = min(2 ** max(math.ceil(math.log2(lanes / most)), 0), len(jobs))
+        return [jobs[place * len(jobs) // count : (place + 1) * len(jobs) // count] for place in range(count)]
 
 
-def play_plan(world: World, models: Sequence | None, starts: Starts, task: tuple[int, Plan]) -> Played:
-    """Draw a start for each of the plan's streams, and roll out with one replicate's model."""
-    replicate, plan = task
-    count, rng = len(plan.streams), np.random.default_rng(derive_seed(plan.seed, "starts"))
-    with private_globals(derive_seed(plan.seed, "starts")):
-        chosen, spent = starts.draw(world, replicate, int(plan.streams.max()) + 1, rng, plan.allowance)
-    if not chosen:
-        return Played.nothing(count)
-    model = models[replicate % len(models)] if models else None
-    played = roll_out(world, model, chosen, replace(plan, allowance=plan.allowance - spent))
-    played.steps = played.steps + spent / count
+def _allowance(jobs: list[Job]) -> float:
+    return sum(plan.allowance for _, plan in jobs)
+
+
+def play_jobs(world: World, models: Ensemble | None, starts: Starts, jobs: list[Job]) -> Played:
+    """Draw a start for each stream, and roll all the jobs out together, each with its replicate's model."""
+    plan, chosen, spent = Plan.join([plan for _, plan in jobs]), list[Start](), 0
+    for replicate, part in jobs:
+        seed = derive_seed(part.seed, "starts")
+        with private_globals(seed):
+            drawn, steps = starts.draw(world, replicate, part.n_streams, default_rng(seed), plan.allowance - spent)
+        if not drawn:
+            return Played.nothing(len(plan.streams))
+        chosen, spent = chosen + drawn, spent + steps
+    replicates = np.concatenate([np.full(len(part.streams), replicate) for replicate, part in jobs])
+    played = roll_out(
+        world, models and models.assign(replicates), chosen, replace(plan, allowance=plan.allowance - spent)
+    )
+    played.steps = played.steps + spent / len(plan.streams)
     return played

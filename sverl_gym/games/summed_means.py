@@ -5,11 +5,11 @@ from functools import cache, partial
 
 import numpy as np
 
-from sverl_gym.conditionals import Empirical, Marginal
+from sverl_gym.conditionals import Empirical, Marginal, Surrogate
 from sverl_gym.equations import Candidates, agreement, conditional_means
 from sverl_gym.features import Features
 from sverl_gym.games.targets import Target, actions_taken, at_true_state, legality_weights, mean_over_draws
-from sverl_gym.rollouts.acting import Expecting, View, expected
+from sverl_gym.rollouts.acting import View, expected
 from sverl_gym.rollouts.masking import split_masks, with_masks
 from sverl_gym.shapley import Request, all_coalitions
 
@@ -108,7 +108,7 @@ class ListedMeans(_AtStates):
 class LearnedMeans(_AtStates):
     """A surrogate's prediction, with the true output where everything is observed."""
 
-    def __call__(self, target: Target, model: Expecting, request: Request) -> np.ndarray:
+    def __call__(self, target: Target, model: Surrogate, request: Request) -> np.ndarray:
         states, observed = self.states, self.features.expand(request.coalitions)
         means = np.stack([expected(model, states[np.full(len(observed), s)], observed) for s in range(len(states))], 1)
         means[request.coalitions.all(axis=1)] = target(request.replicate, states, None)

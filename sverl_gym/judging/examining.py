@@ -28,6 +28,7 @@ from sverl_gym.simulator.stack import env_name, is_stock, package
 from sverl_gym.simulator.vec_envs import plain_env
 
 _LEAST_PATIENCE = 10_000
+_VECTOR_LANES = 1024
 _JITTERED_EPISODES, _STOCK_STEPS = 8, 200
 
 
@@ -144,7 +145,7 @@ def _with_restoring(world: World, transcript: Transcript, subject: Subject) -> W
             clock = f"The env's own count of steps ({', '.join(dict.fromkeys(name for _, name in counters))}) runs on"
         copies = replace(copies, placement=survey.placement() if restarts else None)
         if copies.placement and CartPoleFleet.suits(copies.new()):
-            vector = replace(copies, vector_form=True)
+            vector = replace(copies, vector_form=True, most_lanes=_VECTOR_LANES)
             copies = copies if in_lockstep(vector, transcript.episodes, world.features) else vector
         restore: Restore = "copy" if survey.copyable else "replay"
         if copies.placement and not copies.placement.counters:

@@ -1,12 +1,12 @@
 """The masked policy (Equation 11), for a batch of envs that each hide their own features."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 lazy from gymnasium.spaces import Box
 
-from sverl_gym.conditionals import Conditional
+from sverl_gym.conditionals import Assigned
 from sverl_gym.equations import restrict_to_legal
 from sverl_gym.policy import Policy, sample_choices
 from sverl_gym.randomness import SharedGenerator
@@ -16,12 +16,6 @@ JITTER = 1e-4
 """The noise on a continuous action in a chaotic env, as a share of half its range."""
 
 _REDRAWS = (4, 32, 512)
-
-
-class Expecting(Protocol):
-    """A surrogate: it gives the masked policy's probabilities directly."""
-
-    def expect(self, rows: np.ndarray, observed: np.ndarray) -> np.ndarray: ...
 
 
 @dataclass
@@ -44,10 +38,10 @@ class View:
 
 
 def act_masked(
-    policy: Policy, model: Conditional | Expecting, view: View, observed: np.ndarray, rng: SharedGenerator
+    policy: Policy, model: Assigned, view: View, observed: np.ndarray, rng: SharedGenerator
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Actions drawn from the masked policy, and the next memory. Rows that observe everything act as usual."""
-    if hasattr(model, "expect"):
+    if model.gives_means:
         probs, seeing = expected(model, view, observed), observed.all(axis=1)
         probs[seeing] = policy.outputs(view.rows[seeing], view[seeing].legal)
         return sample_choices(restrict_to_legal(probs, view.legal), rng) + policy.actions.start, None
@@ -66,7 +60,7 @@ def expected(model: Any, view: View, observed: np.ndarray) -> np.ndarray:
 
 def _redraw_illegal(
     policy: Policy,
-    model: Conditional,
+    model: Assigned,
     view: View,
     observed: np.ndarray,
     actions: np.ndarray,
@@ -80,7 +74,7 @@ def _redraw_illegal(
         if not len(left):
             return
         again = np.repeat(left, tries)
-        rows, own = fill_in(model, view.rows[again], view.legal[again], observed[again], rng)
+        rows, own = fill_in(model[again], view.rows[again], view.legal[again], observed[again], rng)
         drawn, after = policy.act(rows, rng, own, view[again].memory)
         accepted = is_legal(policy, drawn, view.legal[again]).reshape(len(left), tries)
         found = accepted.any(axis=1)

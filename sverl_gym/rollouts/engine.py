@@ -6,11 +6,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from sverl_gym.conditionals import Conditional
+from sverl_gym.conditionals import Assigned
 from sverl_gym.equations import require_finite
 from sverl_gym.errors import InputError, RestoreError
 from sverl_gym.randomness import SharedGenerator, derive_seed, private_globals
-from sverl_gym.rollouts.acting import Expecting, Jitter, View, act_masked
+from sverl_gym.rollouts.acting import Jitter, View, act_masked
 from sverl_gym.rollouts.masking import with_masks
 from sverl_gym.rollouts.world import World
 from sverl_gym.run import current_run
@@ -78,6 +78,22 @@ class Plan:
     stop_on_return: bool = False
     keep_rewards: bool = False
 
+    @property
+    def n_streams(self) -> int:
+        return int(self.streams.max()) + 1
+
+    @classmethod
+    def join(cls, plans: Sequence[Plan]) -> Plan:
+        """Plans that differ only in their rollouts, as one."""
+        firsts = np.cumsum([0, *(plan.n_streams for plan in plans[:-1])])
+        by_rollout = {
+            name: np.concatenate([getattr(plan, name) for plan in plans])
+            for name in ("coalitions", "first_actions")
+            if getattr(plans[0], name) is not None
+        }
+        streams = np.concatenate([plan.streams + first for plan, first in zip(plans, firsts, strict=True)])
+        return replace(plans[0], streams=streams, allowance=sum(plan.allowance for plan in plans), **by_rollout)
+
 
 @dataclass
 class Played:
@@ -101,14 +117,24 @@ class Played:
     def nothing(cls, count: int, complete: bool = False) -> Played:
         return cls(np.zeros(count), np.zeros(count), np.zeros(count, np.int64), np.zeros(count, bool), complete)
 
+    def part(self, first: int, last: int) -> Played:
+        """The rollouts from `first` up to `last`."""
+        own = slice(first, last)
+        part = Played(self.returns[own], self.steps[own], self.lengths[own], self.returned[own], self.complete)
+        part.rewards = None if self.rewards is None else self.rewards[own]
+        for rows, lanes in zip(self.blind_rows, self.blind_lanes, strict=True):
+            part.blind_rows.append(rows[kept := (first <= lanes) & (lanes < last)])
+            part.blind_lanes.append(lanes[kept] - first)
+        return part
+
     @property
     def nbytes(self) -> int:
         arrays = [self.returns, self.steps, self.lengths, *self.blind_rows, self.rewards]
         return sum(100 + array.nbytes for array in arrays if array is not None)
 
 
-def roll_out(world: World, model: Conditional | Expecting | None, starts: Sequence[Start], plan: Plan) -> Played:
-    """Play the plan. `starts` has one entry for each stream."""
+def roll_out(world: World, model: Assigned | None, starts: Sequence[Start], plan: Plan) -> Played:
+    """Play the plan. `starts` has one entry for each stream, and `model` one for each rollout."""
     played, history = Played.nothing(len(plan.streams), complete=True), list[tuple[np.ndarray, ...]]()
     waiting, most = np.arange(len(plan.streams)), world.simulator.most_lanes
     # A rollout whose episode ends during its lead is begun again. Leads are uniform, so those that are reached follow
@@ -127,6 +153,11 @@ def roll_out(world: World, model: Conditional | Expecting | None, starts: Sequen
             break
     else:
         raise RestoreError(f"{_MOST_RESETS} episodes of {world.name} in a row ended before a step that others reached.")
+    if played.blind_rows:
+        played.blind_rows, played.blind_lanes = (
+            [np.concatenate(played.blind_rows)],
+            [np.concatenate(played.blind_lanes)],
+        )
     if plan.keep_rewards:
         played.rewards = np.zeros((len(plan.streams), played.lengths.max()))
         for places, ages, rewards in history:
@@ -151,7 +182,7 @@ class _Batch:
     def __init__(
         self,
         world: World,
-        model: Conditional | Expecting | None,
+        model: Assigned | None,
         plan: Plan,
         places: np.ndarray,
         played: Played,
@@ -227,7 +258,7 @@ class _Batch:
         if observed is None or self.model is None:
             actions, memory = policy.act(view.rows, rng, view.legal, view.memory)
         else:
-            actions, memory = act_masked(policy, self.model, view, observed, rng)
+            actions, memory = act_masked(policy, self.model[self.places[lanes]], view, observed, rng)
             self._sample_blind_states(step, lanes, view, observed)
         if plan.first_actions is not None and len(starting):
             actions = actions.copy()

@@ -11,6 +11,8 @@ from sverl_gym.simulator import Copies, Simulator
 
 type Restore = Literal["set from the observation", "copy", "replay", "played from a reset"]
 
+_WORK_OF_A_TASK = 1.5e6
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -72,6 +74,12 @@ class World:
         """How many rollouts make one task: enough to hide the cost of a call, and few enough to hold."""
         usual = int(np.clip(2**21 // self.features.layout.n_columns, 32, 512))
         return max(usual, self.simulator.most_lanes if usual == 512 else 0)
+
+    def lanes_together(self, length: float) -> float:
+        """How many rollouts of this length to join in one task. More would hardly be faster, and leave workers idle."""
+        if self.copies.vector_form or self.simulator is not self.copies:
+            return self.most_lanes
+        return min(self.steps(_WORK_OF_A_TASK) / length, self.simulator.most_lanes, self.most_lanes / 2)
 
     def longest(self, horizon: int | None) -> int | None:
         """The most steps that count in a return, where that is known."""

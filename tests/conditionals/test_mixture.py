@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 import pytest
 
-from sverl_gym.conditionals import stack
+from sverl_gym.conditionals import mask_table
 from sverl_gym.randomness import SharedGenerator
 
 COVARIANCE = np.array([[1, 0.8, 0.3], [0.8, 1, 0.5], [0.3, 0.5, 1]])
@@ -138,8 +138,8 @@ def test_draws_keep_to_their_side_of_a_hard_edge(fit, source, draws):
 def test_draws_do_not_depend_on_what_is_cached(curved, monkeypatch):
     rows, observed = parabola(np.random.default_rng(0), 300), np.random.default_rng(1).random((300, 2)) < 0.5
     expected = curved.replicates[0].sample(rows, observed, np.random.default_rng(2))
-    monkeypatch.setattr(stack, "_MOST_BYTES_EACH", 1)
-    monkeypatch.setattr(stack, "_MOST_BYTES_IN_ALL", 1)
+    monkeypatch.setattr(mask_table, "_MOST_BYTES_EACH", 1)
+    monkeypatch.setattr(mask_table, "_MOST_BYTES_IN_ALL", 1)
     fresh = pickle.loads(pickle.dumps(curved.replicates[0]))
     for start in range(5):
         fresh.sample(rows[start : start + 1], observed[start : start + 1], np.random.default_rng(0))

@@ -134,7 +134,7 @@ def test_a_dask_cluster_gives_the_same_numbers_and_outlives_a_killed_worker(alon
 
         def dispatch_and_kill(calls, n_jobs):
             for reply in dispatch(calls, n_jobs):
-                if victims and calls[0][1][0].__name__ == "play_plan":
+                if victims and calls[0][1][0].__name__ == "play_jobs":
                     os.kill(victims.pop(), signal.SIGKILL)
                 yield reply
 
