@@ -5,6 +5,7 @@ import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from sverl_gym.errors import InputError
 
 # The legacy generator is the global one that users' envs and agents draw from, so it is the one to guard.
 _NUMPY_GLOBAL = np.random.mtrand._rand
+_GUMBEL_ROWS = 2**18
 _in_use: list[Any] = []
 _spares: list[Any] = []
 
@@ -64,6 +66,20 @@ class SharedGenerator(np.random.Generator):
         if shape[:1] != (len(self.streams),):
             return draw(size, dtype)
         return draw((self._count, *shape[1:]), dtype).take(self.streams, axis=0)
+
+
+def gumbel_rows(uniforms: np.ndarray, count: int) -> np.ndarray:
+    """A row of `count` Gumbel numbers for each uniform number. Looking one up is far cheaper than drawing it.
+
+    The largest of logits plus such a row is a fair draw, and similar logits with the same row often give the same one.
+    """
+    return _gumbel_windows(count)[(uniforms * _GUMBEL_ROWS).astype(np.intp)]
+
+
+@lru_cache(maxsize=64)
+def _gumbel_windows(count: int) -> np.ndarray:
+    numbers = np.random.default_rng(0).gumbel(size=_GUMBEL_ROWS + count).astype(np.float32)
+    return np.lib.stride_tricks.sliding_window_view(numbers, count)
 
 
 def global_state() -> tuple[Any, Any]:

@@ -19,7 +19,7 @@ from sverl_gym.conditionals.vae import Vae
 from sverl_gym.errors import InputError, TooLargeError
 lazy from sverl_gym.conditionals.learning import fit_vae
 
-_BANDWIDTHS = (1.0, 0.4, 0.15, 0.05)
+_BANDWIDTHS = (1.0, 0.6, 0.35, 0.2, 0.1, 0.05)
 _MOST_LEVELS = 64
 _HELD_OUT_STATES = 8192
 _COUNTED_QUERIES = 4096
@@ -98,12 +98,14 @@ class ConditionalSelector:
         return replace(self._try(type(model).__name__, partial(Custom.fit, model), 5.0), seeded=True)
 
     def neighbours(self) -> Candidate:
-        fit, cost = (
-            partial(Neighbours.fit, self._source.owner, self._source.columns.pixel),
-            8 + len(self._source.owner) / 250,
-        )
-        tries = [self._try("neighbours", partial(fit, bandwidth), cost) for bandwidth in _BANDWIDTHS]
-        return self._record(min(tries, key=lambda candidate: candidate.score))
+        fit = partial(Neighbours.fit, self._source.owner, self._source.columns.pixel)
+        model = fit(1.0, self._train, self._seed)
+        outputs = np.asarray(self._source.outputs(model.states), float)
+
+        def error(bandwidth: float) -> float:
+            return self.scorer.errors_of_means(partial(replace(model, bandwidth=bandwidth).means, outputs)).mean()
+
+        return self._try("neighbours", partial(fit, min(_BANDWIDTHS, key=error)), 8 + len(self._source.owner) / 250)
 
     def mixture(self) -> Candidate:
         """On plain scores, unless normal scores need only one Gaussian or have a clearly lower held-out error."""

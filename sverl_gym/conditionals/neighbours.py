@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 lazy from scipy.sparse import csr_array
 
+from sverl_gym.conditionals.gaussians import relative_odds
 from sverl_gym.conditionals.interface import Visits, thin
 from sverl_gym.conditionals.storage import Stored
+from sverl_gym.randomness import gumbel_rows
 
 _MOST_STATES = 4096
 _STATES_FOR_SUMMARY = 256
 _NUMBERS_PER_FEATURE = 4
 _CHUNK_NUMBERS = 2**19
-_RUN = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +42,8 @@ class Summary(Stored, tag="Summary"):
         columns, loadings = [], []
         for feature in range(owner.max() + 1):
             own = np.flatnonzero(owner == feature)
-            for axis in _principal_axes(sample[:, own] * scale[own]):
+            axes = _principal_axes(sample[:, own] * scale[own])
+            for axis in axes[: max(np.count_nonzero(axes.any(axis=1)), 1)]:
                 columns.append(own)
                 loadings.append(axis * scale[own])
         places = np.repeat(np.arange(len(columns)), [len(own) for own in columns])
@@ -77,16 +79,20 @@ class Neighbours(Stored, tag="Neighbours"):
         step = max(_CHUNK_NUMBERS // max(self.states.shape), 1)
         for start in range(0, len(rows), step):
             part = slice(start, start + step)
-            picks = _pick_among_many(self._weights(rows[part], observed[part]), uniforms[part])
-            drawn[part] = np.where(observed[part], rows[part], self.states[picks])
+            logits = self._logits(rows[part], observed[part])
+            logits += gumbel_rows(uniforms[part], len(self.states))
+            np.copyto(drawn[part], self.states[logits.argmax(axis=1)], where=~observed[part], casting="unsafe")
         return drawn
 
-    def _weights(self, rows: np.ndarray, observed: np.ndarray) -> np.ndarray:
+    def means(self, outputs: np.ndarray, rows: np.ndarray, observed: np.ndarray) -> np.ndarray:
+        """What `sample` would give on average for a function that has these `outputs` at the states."""
+        weights = relative_odds(self._logits(rows, observed).T).T
+        return weights @ outputs / weights.sum(axis=1, keepdims=True)
+
+    def _logits(self, rows: np.ndarray, observed: np.ndarray) -> np.ndarray:
         centre, terms = self._terms
         seen = observed[:, self.summary.mask_columns]
-        logits = np.hstack([np.where(seen, self.summary(rows) - centre, 0), seen], dtype=np.float32) @ terms
-        logits -= logits.max(axis=1, keepdims=True)
-        return np.exp(np.maximum(logits, np.float32(-40), out=logits), out=logits)
+        return np.hstack([np.where(seen, self.summary(rows) - centre, 0), seen], dtype=np.float32) @ terms
 
     @cached_property
     def _terms(self) -> tuple[np.ndarray, np.ndarray]:
@@ -94,27 +100,23 @@ class Neighbours(Stored, tag="Neighbours"):
         summaries = self.summary(self.states)
         centre = summaries.mean(axis=0)
         summaries -= centre
-        return centre, (np.hstack([summaries, -(summaries**2) / 2]).T / self.bandwidth**2).astype(np.float32)
-
-
-def _pick_among_many(weights: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
-    """Invert each row's distribution, first to a run of states and then within it, which spares a long cumsum."""
-    starts = np.arange(0, weights.shape[1], _RUN)
-    totals = np.add.reduceat(weights, starts, axis=1).cumsum(axis=1, dtype=float)
-    targets = (1 - uniforms[:, None]) * totals[:, -1:]
-    runs = (totals[:, :-1] < targets).sum(axis=1, keepdims=True)
-    places = np.minimum(starts[runs] + np.arange(_RUN), weights.shape[1] - 1)
-    before = np.where(runs > 0, np.take_along_axis(totals, runs - 1, 1), 0)
-    within = before + np.take_along_axis(weights, places, 1).cumsum(axis=1, dtype=float)
-    return np.take_along_axis(places, (within[:, :-1] < targets).sum(axis=1, keepdims=True), 1)[:, 0]
+        return centre, np.ascontiguousarray(np.hstack([summaries, -(summaries**2) / 2]).T / self.bandwidth**2, "f")
 
 
 def _principal_axes(data: np.ndarray) -> np.ndarray:
-    """The leading principal axes, as rows, by a few rounds of subspace iteration. A narrow feature keeps all it has."""
+    """The leading principal axes, as rows, by a few rounds of subspace iteration. A narrow feature keeps all it has.
+
+    An axis that noise alone could give is zeroed, as it would favour the states whose noise happens to be alike.
+    """
     if data.shape[1] <= _NUMBERS_PER_FEATURE:
         return np.eye(data.shape[1])
     data = data - data.mean(axis=0)
     axes = np.random.default_rng(0).standard_normal((data.shape[1], _NUMBERS_PER_FEATURE))
     for _ in range(3):
         axes = np.linalg.qr(data.T @ (data @ axes))[0]
-    return axes.T
+    _, lengths, turn = np.linalg.svd(data @ axes, full_matrices=False)
+    count, width = data.shape
+    noise = (np.square(data).sum() - np.square(lengths).sum()) / (width - _NUMBERS_PER_FEATURE)
+    # The Marchenko-Pastur edge, with a margin. It tells only where most axes are left to measure the noise by.
+    edge = 1.2 * noise * (1 + np.sqrt(width / count)) ** 2 * (width >= 8 * _NUMBERS_PER_FEATURE)
+    return turn @ axes.T * (np.square(lengths) > edge)[:, None]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from functools import cache, cached_property
+from functools import cached_property
 
 import numpy as np
 
@@ -11,10 +11,10 @@ from sverl_gym.conditionals.gaussians import Components, invert, n_products, pro
 from sverl_gym.conditionals.interface import equal_runs
 from sverl_gym.conditionals.mask_table import MaskTable
 from sverl_gym.conditionals.storage import Stored
+from sverl_gym.randomness import gumbel_rows
 
 _LEAST_SPREAD = 1e-14
 _OUT_OF_RANGE = 2.5
-_NOISE_ROWS = 2**16
 _TIED = 1e-5
 _CHUNK_NUMBERS = 2**17
 
@@ -104,17 +104,14 @@ class Stack(Stored, tag="Stack"):
     def _logits(
         self, places: np.ndarray, known: np.ndarray, categories: np.ndarray, uniforms: np.ndarray
     ) -> np.ndarray:
-        """Each component's log weight and log density at what is observed, for rows sorted by their `places`.
-
-        They carry Gumbel noise, so the largest is a fair draw, and coalitions that share the noise often share it.
-        """
+        """Each component's log weight and log density at what is observed, with Gumbel noise. `places` is sorted."""
         terms, forms = products(known), self._table.arrays[1]
         if self.categorical.size:
             terms = np.hstack([terms, categories.reshape(len(terms), -1)])
         logits = np.empty((len(places), self.n_components))
         for run in equal_runs(places, len(places)):
             terms[run].dot(forms[places[run.start]], logits[run])
-        logits += _gumbels(self.n_components)[(uniforms * _NOISE_ROWS).astype(np.intp)]
+        logits += gumbel_rows(uniforms, self.n_components)
         return logits
 
     def _best_in_range(self, logits: np.ndarray, scores: np.ndarray, blocks: np.ndarray) -> np.ndarray:
@@ -222,12 +219,6 @@ def _ranges(scores: np.ndarray, owners: np.ndarray, count: int) -> np.ndarray:
     gaps = (high - low) / np.maximum(sizes - 1, 1)[:, None] + np.where(high - low < _TIED, _TIED, 0)
     ranges[:, present] = low - gaps, high + gaps
     return ranges
-
-
-@cache
-def _gumbels(count: int) -> np.ndarray:
-    """Rows of `count` Gumbel numbers, as windows on one sequence. Looking a row up is far cheaper than drawing it."""
-    return np.lib.stride_tricks.sliding_window_view(np.random.default_rng(0).gumbel(size=_NOISE_ROWS + count), count)
 
 
 def _apply(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:

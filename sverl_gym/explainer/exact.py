@@ -13,6 +13,7 @@ from sverl_gym.explainer.answers import Answer
 from sverl_gym.explainer.locating import State
 from sverl_gym.explainer.options import Question
 from sverl_gym.explainer.problem import Problem
+from sverl_gym.rollouts.acting import View
 from sverl_gym.rollouts.masking import with_masks
 from sverl_gym.shapley import Estimate, Game, as_replicated, estimate_effects, estimate_function
 from sverl_gym.shapley.estimators import DEFAULT_BUDGET
@@ -113,6 +114,9 @@ class ExactMode:
         except TooLargeError:
             return Empirical(visited, weights, visited[:0])
 
+    def view(self, rows: np.ndarray) -> View:
+        return View(rows, self.solver.masks(rows))
+
     def explain(self, states: list[State] | None, question: Question) -> list[Answer]:
         solver, kind = self.solver, question.kind
         rows = None if states is None else np.array([state.row for state in states])
@@ -134,7 +138,6 @@ class ExactMode:
         if question.effects:
             effects = estimate_effects(
                 as_replicated(game(), len(self.problem.features)),
-                interactions=True,
                 budget=question.budget or DEFAULT_BUDGET,
                 hard_budget=False,
                 tolerance=question.tolerance,

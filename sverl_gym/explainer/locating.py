@@ -78,6 +78,10 @@ class Locator:
             self._views[key] = View(np.array([state.row for state in states]), legal, memories)
         return self._views[key]
 
+    def knows(self, states: list[State], view: View) -> None:
+        """For states out of our own episodes, whose masks and memory need no looking for."""
+        self._views[tuple(map(id, states))] = view
+
     def masks(self, states: list[State]) -> np.ndarray:
         return np.array([self._legal(state) for state in states])
 

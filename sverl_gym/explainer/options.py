@@ -134,6 +134,10 @@ class Question:
     budget: int | None
     tolerance: float | None
     effects: bool
+    effort: float = 1.0
+    """The share of the default budget that it gets."""
+    patience: float = 1.0
+    """The share of its budget at which it gives up, if no value stands out from its error."""
 
     @classmethod
     def read(

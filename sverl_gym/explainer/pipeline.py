@@ -3,9 +3,11 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
+from sverl_gym.explainer import sizes, wider
 from sverl_gym.explainer.answers import to_explanation
-from sverl_gym.explainer.exact import ExactMode
+from sverl_gym.explainer.exact import ExactMode, Method
 from sverl_gym.explainer.locating import Locator, State
 from sverl_gym.explainer.options import Question
 from sverl_gym.explainer.sampled import SampledMode, stage_of
@@ -24,21 +26,49 @@ def answer(
     # 1. Hold the shortcuts against the plain loop, and keep the fastest that agree.
     problem.examine(needs_env=question.kind == "performance")
     states = read()
+    widens = wider.applies(question, states, locator.many)
+    cancels = states is None and question.kind != "performance"
 
-    # 2. Solve the env's model, if it has one that is small enough.
+    # 2. Solve the env's model, if it has one that is small enough. Otherwise sample.
     method = exact.choose_method(states, question)
+    result = None
     if method.name == "exact":
-        answers, method = exact.attempt(lambda: exact.explain(states, question))
-        if answers is not None:
-            return to_explanation(locator, question, answers, states, method, began)
+        result, method = exact.attempt(partial(_solved, exact, locator, states, question))
+    if result is None:
+        first = replace(question, patience=wider.PATIENCE) if widens and question.tolerance else question
+        result = _sampled(sampled, locator, states, method, sizes.leaving_room(first, problem) if cancels else first)
 
-    # 3. Find where rollouts start, so that a state which cannot be restored is refused before the long work.
+    # 3. Where the question as it was asked tells little, add the nearest one that tells more.
+    if result.diagnostics.get("stopped_by") == "max_seconds":
+        pass
+    elif states and widens and not result.significant().any():
+        if method.name == "exact":
+            result = wider.solved(result, exact, states[0], question, partial(_solved, exact, locator, states))
+        else:
+            again = partial(_sampled, sampled, locator, states, method)
+            result = wider.played(result, sampled, locator, states[0], question, again)
+    elif cancels:
+        result = sizes.with_typical_states(result, exact if method.name == "exact" else sampled, question)
+    return replace(result, cost={**result.cost, "seconds": time.perf_counter() - began})
+
+
+def _solved(exact: ExactMode, locator: Locator, states: list[State] | None, question: Question) -> Explanation:
+    began = time.perf_counter()
+    return to_explanation(locator, question, exact.explain(states, question), states, Method("exact"), began)
+
+
+def _sampled(
+    sampled: SampledMode, locator: Locator, states: list[State] | None, method: Method, question: Question
+) -> Explanation:
+    began = time.perf_counter()
+
+    # a. Find where rollouts start, so that a state which cannot be restored is refused before the long work.
     starts = sampled.locate(states, question, locator)
 
-    # 4. Collect visited states, and fit the conditional.
+    # b. Collect visited states, and fit the conditional.
     sampled.fits.fit(sampled.likely_seconds(question, len(starts)))
 
-    # 5. Build the game and estimate it, with the largest budget that there is time for.
+    # c. Build the game and estimate it, with the largest budget that there is time for.
     answers, budget = current_run().fit_in(
         lambda budget: sampled.explain(states, starts, replace(question, budget=budget), locator),
         question.budget,

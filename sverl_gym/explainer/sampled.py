@@ -39,6 +39,7 @@ from sverl_gym.rollouts.starts import OneOf, Resets, Starts, Visited
 from sverl_gym.run import current_run
 from sverl_gym.shapley import Effects, Estimate, estimate
 from sverl_gym.shapley.estimates import shows_no_error
+from sverl_gym.shapley.rounds import Goal
 from sverl_gym.simulator import Start
 from sverl_gym.simulator.stack import time_limits
 from sverl_gym.workers import Broadcast
@@ -82,7 +83,10 @@ class SampledMode:
             locator.note(f"{profile.clock}, so a return counts only the steps that are left in the episode.")
         if profile.cycle and states is None:
             locator.note(profile.cycle)
-        return [_broadcast(locator.starts(state)) for state in states or ()]
+        return [self.starts_at(state, locator) for state in states or ()]
+
+    def starts_at(self, state: State, locator: Locator) -> Broadcast:
+        return _broadcast(locator.starts(state))
 
     def likely_seconds(self, question: Question, n_states: int) -> float:
         """A guess at the time of the rollouts, before any has been played."""
@@ -103,7 +107,7 @@ class SampledMode:
         self, states: list[State] | None, starts: list[Broadcast], question: Question, locator: Locator
     ) -> list[Answer]:
         if question.kind != "performance":
-            return self._predictions(None if states is None else locator.view(states), question)
+            return self.predictions(None if states is None else locator.view(states), question)
         if states is None:
             return [self._overall(question, locator)]
         share, answers, run = max(1 / len(states), _LEAST_SHARE), list[Answer](), current_run()
@@ -184,16 +188,16 @@ class SampledMode:
         self, game: Game, other: Callable[[Models], Game], players: np.ndarray, question: Question, spending: Spending
     ) -> tuple[Answer, float]:
         """The answer and its cost. `other` gives the same game under a second conditional."""
-        first, second, shift, cost = partial(solve, Varying(game, players), question), self.fits.alternatives, None, 0.0
+        first, second = partial(solve, Varying(game, players), question), self.fits.alternatives
         if second is None:
-            found, effects = first(spending)
+            both = model_error.Compared(*first(spending))
         else:
-            (found, effects), left = model_error.leaving_room(first, spending)
             again = partial(solve, Varying(other(second), players), replace(question, effects=False))
-            shift, cost = model_error.measure(found, lambda part: again(part)[0], spending, left)
-        return self._answer(found, effects, shift, spending, players), cost + found.cost + (
-            effects.cost if effects else 0
-        )
+            single = getattr(game, "n_states", 1) == 1 and not question.effects and question.patience == 1
+            both = model_error.solve_both(first, lambda part: again(part)[0], spending, may_stop_early=single)
+        answer = self._answer(both.estimate, both.effects, both.shift, spending, players)
+        answer.diagnostics.update({"stopped_by": "model_error"} if both.enough else {})
+        return answer, both.second_cost + both.estimate.cost + (both.effects.cost if both.effects else 0)
 
     def _shared(self, starts: Broadcast, view: View, question: Question, share: float) -> tuple[Answer | None, float]:
         """Local SVERL-P from shared rollouts, or None if they cannot be shared, and the env steps spent."""
@@ -222,7 +226,8 @@ class SampledMode:
                 pooled, estimator=question.estimator, **vars(evaluating if final or not policies.noisy else rough)
             )
 
-        if (found := refine(trials, shapley, question.tolerance, lambda: renews or not trials.came_back)) is None:
+        goal = Goal(question.tolerance, None, int(players.sum()), question.patience)
+        if (found := refine(trials, shapley, goal, lambda: renews or not trials.came_back)) is None:
             return None, trials.spent
         effects = (
             measure_effects(Varying(SharedGame(policies, trials), players), evaluating) if question.effects else None
@@ -243,7 +248,7 @@ class SampledMode:
         answer = self._answer(pooled.widen(found), effects, shift, rolling, players)
         return replace(answer, env_steps=trials.spent, diagnostics=answer.diagnostics | diagnostics), trials.spent
 
-    def _predictions(self, view: View | None, question: Question) -> list[Answer]:
+    def predictions(self, view: View | None, question: Question) -> list[Answer]:
         if view is None:
             return [self._prediction(None, question, 1.0)]
         size = self._states_per_game
@@ -252,7 +257,7 @@ class SampledMode:
 
     def _prediction(self, view: View | None, question: Question, share: float) -> Answer:
         problem, fits, kind = self.problem, self.fits, question.kind
-        states, budget = self._typical_states(question.start) if view is None else view, question.budget or math.inf
+        states, budget = self.typical_states(question.start) if view is None else view, question.budget or math.inf
         game = self._game(kind, states, budget)
         probabilities = kind == "policy" and not problem.policy.actions.continuous
         spending = Spending.on(
@@ -275,7 +280,7 @@ class SampledMode:
             problem.features, target, models or fits.models(kind), states, problem.workers, budget, fits.repeatable
         )
 
-    def _typical_states(self, start: str) -> Visited:
+    def typical_states(self, start: str) -> Visited:
         if start == "occupancy" and self.problem.logged is not None:
             rows, legal = split_masks(self.fits.conditional.visits[0].rows, self.problem.layout.n_columns)
             return Visited([Episodes.of_states(rows, legal)])

@@ -23,7 +23,7 @@ from sverl_gym.rollouts.masking import split_masks
 from sverl_gym.rollouts.occupancy import Episodes
 from sverl_gym.simulator import Start
 
-FORMAT, VERSION = "sverl_gym.Explainer", 1
+FORMAT, VERSION = "sverl_gym.Explainer", 2
 
 _OPTIONS = ("method", "conditional", "n_states", "gamma", "horizon", "deterministic", "seed")
 _TRAJECTORY = ("seeds", "lengths", "actions", "outcomes", "limit")

@@ -106,7 +106,7 @@ class Played:
     def measure(self, coalition: np.ndarray, question: Question) -> tuple[Means, int]:
         budget, seed = question.budget or default_steps(self._settings, LOCAL) / 2, self._mode.problem.seed("evaluate")
         means = self._means(coalition[None], budget, question.budget is not None, question.tolerance, seed)
-        return means, self._game.rollouts
+        return means, self._game.played
 
     def _means(self, coalitions: np.ndarray, budget: float, hard: bool, tolerance: float | None, seed: int) -> Means:
         return estimate_means(

@@ -11,7 +11,7 @@ from sverl_gym.games.setting import RolloutSettings
 from sverl_gym.rollouts.acting import View
 from sverl_gym.shapley import Effects, Estimate, estimate, estimate_effects
 
-GLOBAL, LOCAL = (40e6, 150_000), (14e6, 30_000)
+GLOBAL, LOCAL = (14e6, 150_000), (12e6, 30_000)
 """The default for rollouts: an amount of work, which `World.steps` turns into env steps, and the most rollouts."""
 _PREDICTION_WORK = 3e6
 _FEWEST_EVALUATIONS_PER_FEATURE = 128
@@ -35,7 +35,8 @@ class Spending:
         """The seed follows from the question, so that an answer does not depend on what was asked before it."""
         state = 0 if view is None else zlib.crc32(view.rows.tobytes())
         seed = problem.seed(question.kind, str(question.scope), question.start, state)
-        return cls(question.budget or default, question.budget is not None, question.tolerance, scale, seed)
+        budget = question.budget or question.effort * default
+        return cls(budget, question.budget is not None, question.tolerance, scale, seed)
 
 
 def default_steps(settings: RolloutSettings, size: tuple[float, int]) -> float:
@@ -59,10 +60,10 @@ def solve(game: Varying, question: Question, spending: Spending) -> tuple[Estima
     """The Shapley values, and the effects if they were asked for."""
     if question.effects and spending.hard_budget:
         spending = replace(spending, budget=spending.budget / 2)
-    found = game.widen(estimate(game, estimator=question.estimator, **vars(spending)))
+    found = game.widen(estimate(game, estimator=question.estimator, patience=question.patience, **vars(spending)))
     return found, measure_effects(game, spending) if question.effects else None
 
 
 def measure_effects(game: Varying, spending: Spending) -> Effects:
     afresh = replace(spending, seed=spending.seed + 1)
-    return game.widen_effects(estimate_effects(game, interactions=True, **vars(afresh)))
+    return game.widen_effects(estimate_effects(game, **vars(afresh)))

@@ -18,7 +18,7 @@ class Varying:
     """`(n,)` Booleans."""
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("n_replicates", "noisy", "typical_cost", "max_cost", "n_streams", "rare_events"):
+        if name in ("n_replicates", "noisy", "typical_cost", "max_cost", "n_streams", "rare_events", "rollouts"):
             return getattr(self.game, name)
         raise AttributeError(name)
 

@@ -19,7 +19,7 @@ from sverl_gym.rollouts.engine import Plan, Played, finite_returns
 from sverl_gym.rollouts.world import World
 from sverl_gym.run import OutOfTime, current_run
 from sverl_gym.shapley import Estimate, Outcome, ReplicatedGame, Request
-from sverl_gym.shapley.estimates import shows_no_error, standard_error
+from sverl_gym.shapley.estimates import shows_no_error, standard_error, tells_nothing
 from sverl_gym.shapley.rounds import Goal
 from sverl_gym.workers import Broadcast
 
@@ -173,7 +173,7 @@ class SharedGame:
 
 
 def refine(
-    trials: ActionTrials, solve: Callable[[bool], Estimate], tolerance: float | None, valid: Callable[[], bool]
+    trials: ActionTrials, solve: Callable[[bool], Estimate], goal: Goal, valid: Callable[[], bool]
 ) -> Estimate | None:
     """Add rollouts until their part of the error is within the tolerance. None if sharing turns out not to be valid.
 
@@ -183,7 +183,7 @@ def refine(
         while valid():
             affordable = trials.affordable()
             with current_run().limited(0.3):
-                wanted = affordable if tolerance is None else _streams_wanted(trials, solve(False), tolerance)
+                wanted = affordable if goal.tolerance is None else _streams_wanted(trials, solve(False), goal)
             if min(wanted, affordable) <= trials.streams // 16:
                 break
             # The rounds do not depend on the tolerance, so that a stricter one can reuse a looser one's work.
@@ -198,11 +198,14 @@ def refine(
     return combined(estimate)
 
 
-def _streams_wanted(trials: ActionTrials, estimate: Estimate, tolerance: float) -> int:
+def _streams_wanted(trials: ActionTrials, estimate: Estimate, goal: Goal) -> int:
     point = np.vstack([estimate.values, estimate.base, estimate.full])
-    targets = _SHARE_OF_ERROR * Goal(tolerance, None, len(estimate.values)).targets(point)[:, 0]
+    targets = _SHARE_OF_ERROR * goal.targets(point)[:, 0]
     if trials.rare_events and shows_no_error(_rollout_error(estimate)[:-2], point):
         return trials.affordable()
+    late = goal.patience < 1 and 2 * trials.spent > goal.patience * trials.budget
+    if late and tells_nothing(estimate.values[:, 1], _rollout_error(estimate)[:-2]):
+        return 0
     shortfall = np.square(_rollout_error(estimate) / targets).max() if targets.all() else 0
     # Until there are many streams, an outcome that is rare but large may not have shown up at all.
     least = -(-_TRUSTED_STREAMS // trials.groups) - trials.streams

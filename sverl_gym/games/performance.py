@@ -19,18 +19,17 @@ _SAMPLED_STATES = 2000
 class PerformanceGame:
     """A replicated, noisy game whose rows cost env steps."""
 
-    noisy = True
+    noisy = rollouts = True
 
     def __init__(self, settings: RolloutSettings, models: Models, starts: Broadcast, scope: Scope) -> None:
         self.settings, self.models, self.starts, self.scope = settings, models, starts, scope
         self.world: World = settings.world.value
         self.n_players, self.n_replicates = len(self.world.features), models.groups
         usual, most = starts.value.replay_steps(self.world)
-        # A masked agent may end its episodes sooner, and estimators take equal costs to mean a fixed one.
         self.max_cost = most + settings.longest
-        self.typical_cost = min(usual + settings.typical, 0.99 * self.max_cost)
+        self.typical_cost = min(usual + settings.typical, self.max_cost)
         self.rare_events = self.world.profile.leaves_to_chance(starts.value.single)
-        self.rollouts = self.streams = self.seeing_rollouts = 0
+        self.played = self.streams = self.seeing_rollouts = 0
         self._steps = 0.0
         self._blind: list[tuple[np.ndarray, np.ndarray]] = []
         self._blind_stride = 1
@@ -39,7 +38,7 @@ class PerformanceGame:
         pieces = [(index, rows) for index, one in enumerate(requests) for rows in self._split(one.streams)]
         tasks = [self._task(requests[index], rows) for index, rows in pieces]
         rows_in_all = sum(len(request.streams) for request in requests)
-        steps_each = self._steps / self.rollouts if self.rollouts else self.typical_cost
+        steps_each = self._steps / self.played if self.played else self.typical_cost
         played = self.settings.play(self.models.shared, self.starts, tasks, rows_in_all * steps_each, planned)
         values = [np.zeros((len(request.streams), 1)) for request in requests]
         costs = [np.zeros(len(request.streams)) for request in requests]
@@ -52,7 +51,7 @@ class PerformanceGame:
             coalitions = requests[index].coalitions[rows]
             values[index][rows, 0] = finite_returns(self.world, one, coalitions)
             self._keep_blind_states(one, coalitions)
-        self.rollouts += rows_in_all
+        self.played += rows_in_all
         self.seeing_rollouts += sum(int(request.coalitions.all(axis=1).sum()) for request in requests)
         self.streams += sum(int(request.streams.max()) + 1 for request in requests)
         self._steps += sum(cost.sum() for cost in costs)

@@ -46,7 +46,7 @@ def first_difference(fleet: Fleet, episodes: Sequence[Episode], features: Featur
 
 
 def _differs(what: str, step: int, ours: float, theirs: float) -> str:
-    return f"{what} was {ours:.8g} at step {step}, where the plain loop had {theirs:.8g}"
+    return f"{what} was {ours:.15g} at step {step}, where the plain loop had {theirs:.15g}"
 
 
 def as_episodes(played: Sequence[Episode]) -> Episodes:

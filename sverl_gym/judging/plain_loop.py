@@ -143,7 +143,8 @@ class _Player:
         seconds, first = (time.perf_counter() - began) / sum(map(len, episodes)), episodes[0]
         repeated = min(len(first), _RANDOM_STEPS) if self.stock else len(first)
         again = self._episode(0, lambda episode: first.actions[len(episode)], repeated, forgiving=True)
-        rows = (self.layout.encode_many(episode.observations[:repeated]) for episode in (first, again))
+        exact = self.layout.fitting(first.observations)
+        rows = (exact.encode_many(episode.observations[:repeated]) for episode in (first, again))
         repeats = again.rewards == first.rewards[:repeated] and np.array_equal(*rows)
         episodes.append(again)
         for seed in range(1000, 1000 + (0 if self.subject.max_envs else 2 if self.stock else 6)):

@@ -1,5 +1,7 @@
 """Plots with one row for each feature, largest first. Past `top` rows, the rest share the last."""
 
+from dataclasses import replace
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
@@ -22,9 +24,14 @@ WIDTH = 7.5
 def bars(result: Explanation, ax: Axes | None = None, *, top: int = TOP, level: float = LEVEL) -> Axes:
     """Values with confidence intervals, and any effects. Continuous actions get a panel for each dimension.
 
-    Over many states, a bar is the mean size of the feature's values.
+    Over many states, a bar is the mean size of the feature's values. A `wider` explanation is drawn below.
     """
-    result = style.explanation_in(result, "bars", scalar=False)
+    result = style.explanation_in(getattr(result, "at_states", None) or result, "bars", scalar=False)
+    if result.wider:
+        upper, lower = style.side_by_side(style.axes(ax, WIDTH, 2 * _height(rank(result, top))), 2, rows=2)
+        with style.keeping_size(upper):
+            bars(result.wider, lower, top=top, level=level)
+            return bars(replace(result, wider=None), upper, top=top, level=level)
     ranking, reach = rank(result, top), critical_value(level, result.degrees_of_freedom)
     intervals = f", with {100 * level:g}% intervals" if ranking.error.any() else ""
     intervals += "\n(thick: sampling alone; thin: with the conditional's error)" if ranking.model_error.any() else ""

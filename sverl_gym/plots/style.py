@@ -1,7 +1,8 @@
 """The one colour scale, and axes whose labels stay plain text. Nothing here changes rcParams."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,15 @@ LONGEST_NAME = 36
 
 class OffscreenFigure(Figure):
     """A figure that the plot drawn on it may resize."""
+
+
+@contextmanager
+def keeping_size(ax: Axes) -> Iterator[None]:
+    """For drawing plots as the panels of another, which has set the figure's size."""
+    figure: Any = ax.get_figure(root=True)
+    size = figure.get_size_inches().copy()
+    yield
+    figure.set_size_inches(size)
 
 
 def axes(ax: Axes | None, width: float, height: float) -> Axes:

@@ -63,6 +63,10 @@ class Explanation(Result, tag="Explanation"):
     feature_values: np.ndarray | None = None
     """Each feature's reading at the state, NaN for a group."""
     effects: Effects | None = None
+    wider: Explanation | None = None
+    """Where nothing rides on this one step: the explanation for the shortest blind stretch that does cost return."""
+    at_states: Explanation | None = None
+    """For a policy, value or q averaged over states, whose values cancel: the explanations of a sample of them."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     cost: Mapping[str, Any] = field(default_factory=dict)
     diagnostics: Mapping[str, Any] = field(default_factory=dict)
@@ -139,6 +143,7 @@ class Explanation(Result, tag="Explanation"):
             stacked[quantity[2]] = _stack_deviations(explanations, *quantity)
         effects = [one.effects for one in explanations if one.effects is not None]
         stacked["effects"] = Effects.stack(effects) if len(effects) == len(explanations) else None
+        stacked["wider"] = stacked["at_states"] = None
         stacked["notes"] = tuple(dict.fromkeys(note for one in explanations for note in one.notes))
         stacked["method"] = "exact" if all(one.method == "exact" for one in explanations) else "sampled"
         return replace(explanations[0], many=True, **stacked | fields)
@@ -177,6 +182,7 @@ class Explanation(Result, tag="Explanation"):
         }
         picked |= {name: pick(array, 1) for name, array in self._present(_DEVIATIONS).items()}
         effects = self.effects and self.effects.map(pick)
+        picked["at_states"] = self.at_states and self.at_states.for_action(int(index))
         return replace(self, output_names=None, action=None, outputs_chosen=(name,), effects=effects, **picked)
 
     def contrast(self, action: str | int, other: str | int) -> Explanation:
@@ -191,6 +197,7 @@ class Explanation(Result, tag="Explanation"):
                 difference[error] = standard_error(difference[deviations])
             elif np.any(getattr(self, error)):
                 raise InputError(f"This explanation lacks `{deviations}`, which the errors of a contrast need.")
+        difference["at_states"] = self.at_states and self.at_states.contrast(action, other)
         return replace(first, outputs_chosen=first.outputs_chosen + second.outputs_chosen, effects=None, **difference)
 
     def focused(self) -> Explanation:

@@ -19,7 +19,7 @@ from sverl_gym.files import replacing, stored_fields
 from sverl_gym.results.frozen import Frozen
 
 FORMAT = "sverl-gym result"
-VERSION = 1
+VERSION = 2
 MOST_BYTES = 2**30
 """The limit on a file, and on each packed array in it."""
 PACKED = {"packed": True}
@@ -48,9 +48,11 @@ def read(path: str | os.PathLike[str], types: Mapping[str, type[Frozen]]) -> Fro
         raise InputError(f'{path} is not a saved result: it lacks "format": "{FORMAT}". Pass a file that `save` wrote.')
     version = document.pop("version", None)
     if isinstance(version, int) and version > VERSION:
-        raise InputError(f"{path} has format version {version}, and this sverl-gym reads {VERSION}. Upgrade sverl-gym.")
+        raise InputError(
+            f"{path} has format version {version}, and this sverl-gym reads up to {VERSION}. Upgrade sverl-gym."
+        )
     try:
-        if version != VERSION:
+        if type(version) is not int or version < 1:
             raise ValueError(f"its version is {version!r}")
         name = document.pop("type", None)
         if name not in types:
@@ -73,7 +75,7 @@ def _encode(value: Any, packed: bool = False) -> Any:
     if isinstance(value, Mapping):
         return {str(key): _encode(item, packed) for key, item in value.items()}
     if isinstance(value, tuple):
-        return [_encode(item) for item in value]
+        return [_encode(item, packed) for item in value]
     if isinstance(value, np.ndarray):
         return _pack(value) if packed else _as_lists(value)
     if isinstance(value, float) and not math.isfinite(value):

@@ -26,26 +26,48 @@ _MAIN_ERRORS = {
 
 def describe(result: Explanation) -> Summary:
     shown = result.focused()
-    blocks: list[str | Table] = [f"Each value is a {_player(result)}'s share of {quantity(shown)}."]
-    if shown.many:
-        blocks = [f"{blocks[0]} The table gives their mean size, without sign; `result[i]` is one state."]
-    if shown.output_names is None:
-        blocks += [_table(shown), _ends(shown), *_pairs(shown)]
-    else:
-        blocks += _tables_by_output(shown)
+    blocks = _values(shown)
+    if result.at_states:
+        sample = result.at_states.focused()
+        blocks = [
+            f"At each state, a feature has a share of {quantity(sample)}. Over {count(len(sample), 'state')} "
+            "drawn from those that the agent meets, the mean size of its share is:",
+            *(_tables_by_output(sample) if sample.output_names else [_table(sample)]),
+            "With their signs, the values largely cancel over the states:",
+            *blocks[1:],
+        ]
+    elif result.kind in ("policy", "value", "q") and _place(result) == _TYPICAL:
+        blocks.append("Averaged over the visited states, such values cancel. Pass a state, or use `explain_many`.")
     if (whole := result.diagnostics.get("episode_return")) is not None:
         blocks.append(
             "These returns count from a typical moment of an episode. A whole episode earns "
             f'{amount(whole, result.diagnostics.get("episode_stderr", 0.0))}; start="initial" shares that out instead.'
         )
-    if result.kind == "performance" and result.scope != "global" and not result.significant().any():
+    found = list(details(result))
+    if wider := result.wider:
+        blocks += [
+            "No value differs from zero: the agent recovers from one blind step here. The shortest blind stretch found "
+            f"to cost return is {wider.scope} steps. Over those steps (`result.wider`), the features are worth:",
+            *_values(wider.focused())[1:],
+        ]
+        found += [
+            (f"{label} over {wider.scope} steps", text) for label, text in details(wider) if label == "What holds"
+        ]
+    elif result.kind == "performance" and result.scope != "global" and not result.significant().any():
         blocks.append(
             "No value differs from zero: no feature's effect can be measured over so few steps. Hide features "
             'for longer with `scope` (such as scope=20 or scope="global"), or shorten `horizon` to cut the noise.'
         )
-    elif result.kind in ("policy", "value", "q") and _place(result) == _TYPICAL:
-        blocks.append("Averaged over the visited states, such values cancel. Pass a state, or use `explain_many`.")
-    return Summary(question(result), blocks, list(details(result)))
+    return Summary(question(result), blocks, found)
+
+
+def _values(shown: Explanation) -> list[str | Table]:
+    opening = f"Each value is a {_player(shown)}'s share of {quantity(shown)}."
+    if shown.many:
+        opening += " The table gives their mean size, without sign; `result[i]` is one state."
+    if shown.output_names is None:
+        return [opening, _table(shown), _ends(shown), *_pairs(shown)]
+    return [opening, *_tables_by_output(shown)]
 
 
 def stopped_note(sizes: Mapping[str, int] | None) -> str:
@@ -113,9 +135,13 @@ def details(result: Explanation) -> Iterator[tuple[str, str]]:
             errors.append("There was too little budget or time to measure the conditional's own error.")
         elif result.model_error.any():
             errors.append("Model errors show how far the conditional may have moved the values.")
-        if found.get("converged") is False and "alike_in" not in found:
+        if found.get("stopped_by") == "model_error":
+            errors.append("They are the larger, so sampling stopped where more would hardly narrow the intervals.")
+        elif found.get("converged") is False and "alike_in" not in found and not result.wider:
             errors.append("The run stopped before it reached `tolerance`.")
-        yield "Errors", " ".join([*errors, _MAIN_ERRORS.get(found.get("main_error", ""), "")]).strip()
+        if found.get("stopped_by") != "model_error":
+            errors.append(_MAIN_ERRORS.get(found.get("main_error", ""), ""))
+        yield "Errors", " ".join(errors).strip()
         if settings.get("conditional") and "alike_in" not in found and (holds := _what_holds(result.focused())):
             yield "What holds", holds
     if settings.get("value_source"):

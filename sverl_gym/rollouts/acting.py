@@ -1,5 +1,6 @@
 """The masked policy (Equation 11), for a batch of envs that each hide their own features."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,12 @@ class View:
     def __getitem__(self, which: Any) -> View:
         parts = (self.legal, self.memory)
         return View(self.rows[which], *(None if part is None else part[which] for part in parts))
+
+    @classmethod
+    def join(cls, views: Sequence[View]) -> View:
+        parts = zip(*((view.rows, view.legal, view.memory) for view in views), strict=True)
+        rows, legal, memory = (None if part[0] is None else np.concatenate(part) for part in parts)
+        return cls(rows, legal, memory)
 
     def remembering(self, memory: np.ndarray | None) -> View:
         return View(self.rows, self.legal, memory)

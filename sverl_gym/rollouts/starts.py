@@ -103,6 +103,11 @@ class Visited:
         """What the agent saw and remembered at `count` of the decisions."""
         return view_at(policy, *self.pick(replicate, count, rng))
 
+    def sample(self, policy: Policy, count: int, rng: np.random.Generator) -> View:
+        """`view`, over all the replicates."""
+        shares = np.bincount(np.arange(count) % len(self.groups))
+        return View.join([self.view(policy, group, share, rng) for group, share in enumerate(shares.tolist())])
+
     def replay_steps(self, world: World) -> tuple[float, float]:
         if world.profile.restore == "set from the observation":
             return 0, 0

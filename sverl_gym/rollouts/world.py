@@ -87,5 +87,5 @@ class World:
 
     def steps(self, work: float) -> int:
         """An amount of work as env steps. Wider observations come from costlier envs, so they get fewer."""
-        columns = self.features.layout.columns
-        return int(work / (6 + (300 if columns.pixel.any() else min(len(columns.pixel), 100))))
+        pixel = self.features.layout.columns.pixel
+        return int(work / (6 + min(np.count_nonzero(~pixel), 100) + min(np.count_nonzero(pixel) / 160, 300)))

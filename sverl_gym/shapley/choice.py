@@ -4,6 +4,7 @@ from sverl_gym.shapley.active import Active
 from sverl_gym.shapley.blocks import Blocks, Cycles, Permutations
 from sverl_gym.shapley.design import GROUPS, Design
 from sverl_gym.shapley.distinct import DistinctRegression
+from sverl_gym.shapley.games import has_fixed_cost
 from sverl_gym.shapley.ledger import Ledger
 from sverl_gym.shapley.regression import Regression
 from sverl_gym.shapley.templates import fewest_pairs, make_template
@@ -24,7 +25,7 @@ def choose_for_function(ledger: Ledger, budget_given: bool) -> str:
 def choose_for_game(ledger: Ledger) -> str:
     """Rollouts cost far more than any fit. A few evaluations a row do not, and a template needs no fit."""
     game, n = ledger.game, ledger.game.n_players
-    if game.typical_cost < game.max_cost or game.typical_cost > MOST_CHEAP_COST:
+    if not has_fixed_cost(game) or game.typical_cost > MOST_CHEAP_COST:
         return "kernel" if n <= MOST_KERNEL_PLAYERS else "regression"
     return "template" if ledger.affordable_rows >= GROUPS * 2 * fewest_pairs(n) else "regression"
 

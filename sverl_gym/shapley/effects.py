@@ -39,19 +39,16 @@ def estimate_means(
 def estimate_effects(
     game: ReplicatedGame,
     *,
-    interactions: bool,
     budget: float,
     hard_budget: bool,
     tolerance: float | None,
     scale: float | None,
     seed: int,
 ) -> Effects:
-    """The loss from hiding each feature alone, the gain from seeing it alone and, on request, pairs' interactions."""
+    """The loss from hiding each feature alone, the gain from seeing it alone, and pairs' interactions."""
     n, ledger = game.n_players, Ledger(game, budget, hard_budget, seed)
     block: Block
-    if not interactions:
-        block = Listed(_border(n), _alone)
-    elif can_enumerate(ledger) or 2**n <= 2 * _SampledInteractions(n).rows:
+    if can_enumerate(ledger) or 2**n <= 2 * _SampledInteractions(n).rows:
         block = Listed(all_coalitions(n), _all_effects)
     else:
         block = _SampledInteractions(n)
@@ -60,7 +57,7 @@ def estimate_effects(
         np.split(array, [n, 2 * n]) for array in (summary.point[:-1], standard_error(summary.deviations)[:-1])
     )
     shape = (n, n, summary.point.shape[1])
-    matrix, matrix_error = (pairs.reshape(shape), pairs_error.reshape(shape)) if interactions else (None, None)
+    matrix, matrix_error = pairs.reshape(shape), pairs_error.reshape(shape)
     return Effects(loss, loss_error, gain, gain_error, matrix, matrix_error, ledger.spent)
 
 

@@ -15,6 +15,11 @@ def shows_no_error(errors: np.ndarray, values: np.ndarray) -> bool:
     return bool(np.max(errors, initial=0) <= 1e-9 * np.abs(values).max(initial=0))
 
 
+def tells_nothing(values: np.ndarray, errors: np.ndarray) -> bool:
+    """Whether the values have errors, and none stands out from its own."""
+    return not shows_no_error(errors, values) and bool((np.abs(values) <= 3 * errors).all())
+
+
 @dataclass(frozen=True)
 class Estimate:
     """Shapley values `(n, k)` with v(none) and v(all), each `(k,)`.
@@ -79,13 +84,13 @@ class Effects:
         loss_alone: `(n, k)`, v(all) minus v(all but the feature).
         gain_alone: `(n, k)`, v(the feature) minus v(none).
         interactions: `(n, n, k)`, the Shapley interaction index, symmetric with a zero diagonal. Positive means
-            complementary and negative redundant. None unless asked for.
+            complementary and negative redundant.
     """
 
     loss_alone: np.ndarray
     loss_alone_stderr: np.ndarray
     gain_alone: np.ndarray
     gain_alone_stderr: np.ndarray
-    interactions: np.ndarray | None
-    interactions_stderr: np.ndarray | None
+    interactions: np.ndarray
+    interactions_stderr: np.ndarray
     cost: float

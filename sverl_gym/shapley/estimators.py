@@ -29,6 +29,7 @@ def estimate(
     tolerance: float | None,
     scale: float | None,
     seed: int,
+    patience: float = 1.0,
 ) -> Estimate:
     """Shapley values of the mean of a game's replicates.
 
@@ -38,9 +39,10 @@ def estimate(
         tolerance: stop at this standard error, as a share of the largest value. None spends the whole budget.
         scale: the output's usual size, a twentieth of which stands in for the largest value if that is smaller.
             None takes it from the game's values.
+        patience: the share of the budget at which to give up, if no value stands out from its error.
     """
     check_players(game.n_players, estimator)
-    ledger, goal = Ledger(game, budget, hard_budget, seed), Goal(tolerance, scale, game.n_players)
+    ledger, goal = Ledger(game, budget, hard_budget, seed), Goal(tolerance, scale, game.n_players, patience)
     return _estimate(ledger, choose_for_game(ledger) if estimator == "auto" else estimator, goal)
 
 

@@ -49,6 +49,8 @@ class ReplicatedGame(Protocol):
     A game whose only randomness is a choice among equally likely cases, such as background rows, may also have an
     attribute `n_streams`, their number. Streams 0 to `n_streams - 1` of any one seed must then cover them all.
 
+    One with a true attribute `rollouts` has rows that may cost less than `max_cost`, even if that is typical.
+
     One with a true attribute `rare_events` may hide an outcome that has not been seen yet. Values that show no error
     at all are then no reason to stop.
     """
@@ -81,6 +83,10 @@ class _Function:
         # Copies both ways, since a game may overwrite its input or reuse the array that it returns.
         tables = (read_values(self.game(request.coalitions.copy()), request.coalitions).copy() for request in requests)
         return [Outcome(table, np.ones(len(table))) for table in tables]
+
+
+def has_fixed_cost(game: ReplicatedGame) -> bool:
+    return game.typical_cost >= game.max_cost and not getattr(game, "rollouts", False)
 
 
 def as_replicated(game: Game, n_players: int, noisy: bool = False) -> ReplicatedGame:

@@ -10,7 +10,7 @@ import numpy as np
 from sverl_gym.errors import BudgetError, InputError
 from sverl_gym.randomness import derive_seed
 from sverl_gym.shapley.design import GROUPS, Batch, Summary, bounded_zeros, count_groups, student_factor
-from sverl_gym.shapley.games import Outcome, ReplicatedGame, Request, read_values
+from sverl_gym.shapley.games import Outcome, ReplicatedGame, Request, has_fixed_cost, read_values
 
 REQUEST_NUMBERS = 2**19
 """A request holds about this many values, or coalition entries, at most."""
@@ -70,7 +70,7 @@ class Ledger:
 
     def require(self, rows: int, purpose: str) -> None:
         """Refuse a budget that cannot pay for `rows` more rows. A soft budget or a guessed cost gets some slack."""
-        strict = self.hard_budget and self.game.typical_cost >= self.game.max_cost
+        strict = self.hard_budget and has_fixed_cost(self.game)
         if rows > self.left / self.game.typical_cost * (1 if strict else SLACK) + 1e-9:
             raise self.too_small(purpose, self.spent + rows * self.cautious_cost)
 

@@ -8,7 +8,7 @@ import numpy as np
 from sverl_gym.run import OutOfTime, current_run
 from sverl_gym.shapley.blocks import Block, Blocks, Listed
 from sverl_gym.shapley.design import Design, Summary
-from sverl_gym.shapley.estimates import shows_no_error, standard_error
+from sverl_gym.shapley.estimates import shows_no_error, standard_error, tells_nothing
 from sverl_gym.shapley.exact import MOST_ENUMERATED_PLAYERS
 from sverl_gym.shapley.ledger import CAUTION, Ledger, check_positive
 
@@ -26,6 +26,8 @@ class Goal:
     tolerance: float | None
     scale: float | None
     n_values: int | None = None
+    patience: float = 1.0
+    """Spend more than this share of the budget only if some value stands out from its error."""
 
     def __post_init__(self) -> None:
         if self.tolerance is not None:
@@ -76,6 +78,12 @@ def sample(ledger: Ledger, design: Design, goal: Goal) -> Summary:
             growth = rounds.growth(shortfall)
             step = design.stride if design.stride > 1 else design.groups
             wanted = ceil(rounds.units * (growth - 1) / step) * step
+            if (
+                goal.patience < 1
+                and growth * ledger.spent > goal.patience * ledger.budget
+                and rounds.tell_nothing(goal)
+            ):
+                break
             planned = rounds.unit_cost * max(wanted, rounds.units * (shortfall - 1))
             ledger.planned = min(ledger.spent + planned, ledger.budget - 0.05 * ledger.hard_budget * ledger.budget)
             # A remnant of the budget would not be worth a round of its own.
@@ -113,9 +121,8 @@ class _Rounds:
         ledger.require(design.fewest * design.unit_rows, f"the {design.name} estimator")
         # A whole pilot, wherever it fits, is what lets a larger budget reuse a smaller one's rounds.
         room = ledger.affordable_rows // design.unit_rows
-        units = max(
-            design.pilot if ledger.game.noisy and design.pilot <= room else min(design.pilot, room // 2), design.fewest
-        )
+        whole = ledger.game.noisy and design.pilot <= goal.patience * room
+        units = max(design.pilot if whole else min(design.pilot, int(goal.patience * room / 2)), design.fewest)
         self._pilot, cost = units, units * design.unit_rows * ledger.game.typical_cost
         likely = min(ledger.spent + EARLY_PILOTS * cost, ledger.budget)
         ledger.planned = ledger.budget if goal.tolerance is None else likely
@@ -142,6 +149,10 @@ class _Rounds:
         # Each unit is a stream, and a design that cycles through all the streams can have missed none.
         streams = self.units if self.design.stride == 1 else inf
         return goal.shortfall(self.summary, self.ledger.spread, streams, self.ledger.game.n_replicates > 1)
+
+    def tell_nothing(self, goal: Goal) -> bool:
+        rows = slice(goal.n_values)
+        return tells_nothing(self.summary.point[rows], standard_error(self.summary.deviations)[rows])
 
     def affordable(self) -> int:
         """How many units the next round may have; zero if it is not worth playing."""

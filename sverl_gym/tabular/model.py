@@ -82,16 +82,6 @@ class Model:
         """The number of the state that shows this row, if it has been met."""
         return self._by_row.get(row_keys(row[None].astype(self.rows.dtype))[0])
 
-    def legal(self, row: np.ndarray) -> np.ndarray | None:
-        """The action mask `(A,)` at a row, or None if the env has no masks."""
-        if not self.rules.has_masks:
-            return None
-        if (state := self.find(row)) is not None:
-            return self.masks[state].copy()
-        if self.rules.is_reencoded:
-            raise ModelError("The action mask of a state that has not been reached cannot be read through a wrapper.")
-        return self.rules.legal([self.rules.layout.decode(row)])[0]
-
     def describe(self, state: int) -> str:
         return str(tuple(int(x) if x % 1 == 0 else x for x in self.rows[state].tolist()))
 

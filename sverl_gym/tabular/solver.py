@@ -90,14 +90,18 @@ class Solver:
         states, weights = self._behaviour.occupancy
         return self._model.rows[states], weights.copy(), self._model.env_masks(states)
 
+    def starts(self, start: str) -> tuple[np.ndarray, np.ndarray]:
+        """The rows and weights of the states that a question without rows averages over."""
+        states, weights = self._starts(start)
+        return self._model.rows[states], weights
+
+    def masks(self, rows: np.ndarray) -> np.ndarray | None:
+        return self._model.env_masks(self._behaviour.locate(rows))
+
     def reachable(self) -> tuple[np.ndarray, np.ndarray | None]:
         """The rows and action masks of all non-terminal states that legal play can reach."""
         states = self._behaviour.reachable
         return self._model.rows[states], self._model.env_masks(states)
-
-    def mean_return(self) -> float:
-        """The agent's expected return from reset, with nothing hidden."""
-        return float(self._unmasked(self._behaviour.values(self._model.starts)) @ self._model.start_probs)
 
     def action_values(self, rows: np.ndarray) -> np.ndarray:
         """The policy's true action values `(S, A)`. An illegal action has NaN."""

@@ -59,7 +59,7 @@ def test_a_version_1_file_opens():
     ("change", "message"),
     [
         ({"format": "other"}, "not a saved result"),
-        ({"version": 2}, "Upgrade"),
+        ({"version": 3}, "Upgrade"),
         ({"version": "1"}, "damaged: its version"),
         ({"type": "Popen"}, "damaged: its type"),
         ({"extra": 1}, "'extra' is unknown"),

@@ -11,28 +11,17 @@ OPTIONS = {"hard_budget": True, "tolerance": None, "scale": None}
 
 def test_redundant_and_complementary_pairs():
     game = as_replicated(lambda c: 2 * (c[:, 0] | c[:, 1]) + 5 * (c[:, 2] & c[:, 3]), 4)
-    effects = estimate_effects(game, interactions=True, budget=16, seed=0, **OPTIONS)
+    effects = estimate_effects(game, budget=16, seed=0, **OPTIONS)
     assert effects.loss_alone[:, 0].tolist() == [0, 0, 5, 5] and effects.gain_alone[:, 0].tolist() == [2, 2, 0, 0]
     expected = [[0, -2, 0, 0], [-2, 0, 0, 0], [0, 0, 0, 5], [0, 0, 5, 0]]
     np.testing.assert_allclose(effects.interactions[..., 0], expected, atol=1e-12)
     assert not effects.interactions_stderr.any() and effects.cost == 16
 
 
-def test_effects_alone_need_only_the_border():
-    weights = np.arange(40.0)
-    effects = estimate_effects(
-        as_replicated(lambda c: c @ weights, 40), interactions=False, budget=1e4, seed=0, **OPTIONS
-    )
-    assert effects.cost == 82 and effects.interactions is None
-    assert effects.loss_alone[:, 0].tolist() == effects.gain_alone[:, 0].tolist() == weights.tolist()
-
-
 @pytest.mark.parametrize("n", [3, 7, 8])
 def test_sampled_interactions_are_unbiased_and_covered(n):
     exact, pairs = exact_interactions(Marginal(n).mean(all_coalitions(n))), ~np.eye(n, dtype=bool)
-    found = [
-        estimate_effects(Marginal(n), interactions=True, budget=40 * 2**n // 3, seed=s, **OPTIONS) for s in range(60)
-    ]
+    found = [estimate_effects(Marginal(n), budget=40 * 2**n // 3, seed=s, **OPTIONS) for s in range(60)]
     errors = np.array([(one.interactions - exact)[pairs] for one in found])
     assert 0.9 <= np.mean(np.abs(errors) <= [1.96 * one.interactions_stderr[pairs] for one in found]) <= 0.98
     assert (np.abs(errors.mean(axis=0)) < 4.5 * errors.std(axis=0) / np.sqrt(60)).all()
@@ -40,7 +29,7 @@ def test_sampled_interactions_are_unbiased_and_covered(n):
 
 def test_sampled_interactions_converge():
     game = network(9)
-    effects = estimate_effects(as_replicated(game, 9, True), interactions=True, budget=4e5, seed=0, **OPTIONS)
+    effects = estimate_effects(as_replicated(game, 9, True), budget=4e5, seed=0, **OPTIONS)
     exact = exact_interactions(game(all_coalitions(9)))
     assert np.linalg.norm(effects.interactions - exact) < 0.06 * np.linalg.norm(exact)
 

@@ -138,7 +138,8 @@ class MaskedTaxi(gym.Wrapper):
 
 
 def test_a_table_takes_its_masks_from_a_wrapper():
-    assert model_of(MaskedTaxi(gym.make("Taxi-v4"))).legal(np.array([0, 0, 0, 1])).tolist() == [1, 0, 1, 0, 1, 0]
+    model = model_of(MaskedTaxi(gym.make("Taxi-v4")))
+    assert model.masks[model.find(np.array([0, 0, 0, 1]))].tolist() == [1, 0, 1, 0, 1, 0]
 
 
 def test_probabilities_that_do_not_sum_to_one_are_refused():

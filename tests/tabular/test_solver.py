@@ -30,7 +30,7 @@ def test_gridworld_b_by_hand():
     assert explain(solver, [0, 0]).values[:, 0] == pytest.approx([4, 2])
     assert explain(solver, [1, 0]).values[:, 0] == pytest.approx([1 / 3, -1 / 6])
     assert explain(solver).values[:, 0] == pytest.approx([6 / 7, 5 / 14])
-    assert solver.mean_return() == 6.5
+    assert solver.explain(None, "performance", "global", "initial")[0].full == pytest.approx(6.5)
     assert solver.action_values(np.array([[0, 0], [0, 0]])).tolist() == [[5, 6, 5, 5]] * 2
 
 
@@ -119,7 +119,7 @@ def test_a_loop_that_is_all_but_closed_is_endless(chance):
             return np.where(observations[:, :1] == 0, [0, 1, 0, 0], [0, chance, 0, 1 - chance])
 
     with pytest.raises(EndlessError):
-        solver_for(Pacing(), sverl_envs.Gridworld("SSG")).mean_return()
+        solver_for(Pacing(), sverl_envs.Gridworld("SSG")).occupancy()
 
 
 def test_jobs_that_are_too_large_are_refused_with_the_way_out():
