@@ -10,12 +10,21 @@ lazy from sverl_gym.explainer.explainer import Explainer, explain
 lazy from sverl_gym.explainer.wrapper import MaskFeatures
 lazy from sverl_gym.loading import load
 lazy from sverl_gym.reporting import report
-lazy from sverl_gym.results import CheckReport, EpisodeExplanation, Evaluation, Explanation, Selection, shapley_values
+lazy from sverl_gym.results import (
+    Amortised,
+    CheckReport,
+    EpisodeExplanation,
+    Evaluation,
+    Explanation,
+    Selection,
+    shapley_values,
+)
 lazy from sverl_gym.simulator import Recorder, Snapshot, snapshot
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Amortised",
     "CheckReport",
     "EndlessError",
     "EpisodeExplanation",

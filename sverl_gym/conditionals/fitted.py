@@ -75,8 +75,11 @@ class _Support:
         return self._distances(rows[:, self._columns]) > self._limit
 
     def _distances(self, rows: np.ndarray) -> np.ndarray:
-        """Squared distances to the nearest reference state."""
-        points, halves = (rows - self._centre) / self._scale, np.square(self._reference).sum(axis=1) / 2
-        parts = np.array_split(points, len(points) // 128 + 1)
-        closeness = np.concatenate([(part @ self._reference.T - halves).max(axis=1) for part in parts])
-        return np.square(points).sum(axis=1) - 2 * closeness
+        return nearest_distances((rows - self._centre) / self._scale, self._reference)
+
+
+def nearest_distances(points: np.ndarray, reference: np.ndarray) -> np.ndarray:
+    """The squared distance from each point to the nearest of `reference`."""
+    halves, parts = np.square(reference).sum(axis=1) / 2, np.array_split(points, len(points) // 128 + 1)
+    closeness = np.concatenate([(part @ reference.T - halves).max(axis=1) for part in parts])
+    return np.square(points).sum(axis=1) - 2 * closeness

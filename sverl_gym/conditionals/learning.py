@@ -99,7 +99,7 @@ def fit_surrogate(
     return Surrogate(coding, network, mean, spread, bool(probabilities))
 
 
-def _check_device(device: str) -> None:
+def check_device(device: str) -> None:
     """Refuse a device that torch cannot use on this machine."""
     try:
         torch.zeros(1, device=device).cpu()
@@ -121,7 +121,7 @@ def _train(
     device: str,
 ) -> list[Network]:
     """The networks at their best on held-out episodes. Each round that does no better halves the learning rate."""
-    _check_device(device)
+    check_device(device)
 
     def draw(part: Visits, count: int) -> list[Tensor]:
         arrays = examples(rng.choice(part.rows, count), random_masks(owner, count, rng))

@@ -10,6 +10,7 @@ import numpy as np
 from sverl_gym.explainer.locating import Locator, State
 from sverl_gym.explainer.options import Question
 from sverl_gym.explainer.problem import Problem
+from sverl_gym.features import Actions
 from sverl_gym.results import Explanation
 from sverl_gym.rollouts.acting import JITTER, View
 from sverl_gym.shapley import Effects, Estimate
@@ -40,7 +41,7 @@ def to_explanation(
     """The answers as one result. `began` is when the work started, by `time.perf_counter`."""
     problem, many, why_sampled = locator.problem, locator.many, method[1]
     features, actions = problem.features, problem.policy.actions
-    scalar = question.kind in ("performance", "value") or (question.kind == "q" and not actions.discrete)
+    scalar = is_scalar(question, actions)
     taken = _actions_taken(problem, locator.view(states)) if states and actions.discrete and not scalar else None
     readings = features.values(problem.units(np.array([state.row for state in states]))) if states else None
     shared = {
@@ -76,6 +77,15 @@ def to_explanation(
     places = [(answer, place) for answer in answers for place in range(answer.n_states)]
     each = [explain(index, *place) for index, place in enumerate(places)]
     return Explanation.stack(each, cost=_cost(answers, began), **whole)
+
+
+def is_scalar(question: Question, actions: Actions) -> bool:
+    """Whether a feature gets one value, and not one for each output of the policy."""
+    return question.kind in ("performance", "value") or (question.kind == "q" and not actions.discrete)
+
+
+def action_space_kind(actions: Actions) -> str:
+    return "discrete" if actions.discrete else "box" if actions.continuous else "multi"
 
 
 def _cost(answers: Sequence[Answer], began: float) -> dict[str, Any]:
@@ -123,7 +133,7 @@ def _settings(problem: Problem, question: Question, answer: Answer, averaged: bo
         "deterministic": options.deterministic,
         "tolerance": question.tolerance,
         "budget": question.budget,
-        "action_space": "discrete" if actions.discrete else "box" if actions.continuous else "multi",
+        "action_space": action_space_kind(actions),
     }
     if averaged:
         settings["start"] = question.start

@@ -99,11 +99,15 @@ class ExactMode:
         return self._solver(self.problem.options.gamma, self.problem.options.horizon)
 
     @cached_property
+    def plain_solver(self) -> Solver:
+        """For returns with no discount or horizon."""
+        options = self.problem.options
+        return self.solver if options.gamma == 1 and options.horizon is None else self._solver(1.0, None)
+
+    @cached_property
     def episode_returns(self) -> Game:
         """From coalitions to the undiscounted return of whole episodes."""
-        options = self.problem.options
-        plain = options.gamma == 1 and options.horizon is None
-        return (self.solver if plain else self._solver(1.0, None)).game(None, "performance", "global", "initial")
+        return self.plain_solver.game(None, "performance", "global", "initial")
 
     @cached_property
     def conditional(self) -> Empirical:

@@ -1,22 +1,22 @@
 """The `Explainer`, and `explain` for a single question."""
 
 import os
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 import gymnasium as gym
 
 from sverl_gym.conditionals import Conditional, Fitted
 from sverl_gym.errors import InputError
-from sverl_gym.explainer import pipeline, saving, selection, timelines
+from sverl_gym.explainer import amortising, pipeline, saving, selection, timelines
 from sverl_gym.explainer.exact import ExactMode
 from sverl_gym.explainer.locating import Locator, State
 from sverl_gym.explainer.options import (
     DEFAULT_TOLERANCE,
     AllOptions,
     ExplainerOptions,
+    Kind,
     MachineOptions,
     Options,
     Question,
@@ -30,10 +30,10 @@ from sverl_gym.explainer.sampled import SampledMode
 from sverl_gym.features import read_states
 from sverl_gym.games.setting import ROLLING_OUT
 from sverl_gym.randomness import private_globals, resolve_seed
-from sverl_gym.results import EpisodeExplanation, Evaluation, Explanation, Selection
+from sverl_gym.results import Amortised, EpisodeExplanation, Evaluation, Explanation, Selection
 from sverl_gym.results.wording import stopped_note
 from sverl_gym.rollouts.masking import FilledIn
-from sverl_gym.run import OutOfTime, current_run
+from sverl_gym.run import current_run
 from sverl_gym.simulator import Recorder, Snapshot
 
 type Hidden = str | int | Sequence[str | int]
@@ -104,32 +104,32 @@ class Explainer:
     ) -> EpisodeExplanation:
         """Explain every step of an episode: a Recorder's latest, or the one that the agent plays from `seed`.
 
-        It also tries other actions along the episode, to find the `key_steps` at which the choice mattered most;
-        0 leaves that out. `budget` is for each step, and does not cover that search. `kind` is "policy" by default.
+        It also tries other actions along the episode, to find its mistakes and the `key_steps` at which the choice
+        mattered most; 0 leaves that out. `budget` is for each step, and does not cover that search. `kind` is "policy"
+        by default.
         """
-        problem, began = self._problem, time.perf_counter()
-        question, locator = (
-            _question(True, {"kind": "policy", **options}, "explain_episode"),
-            Locator(problem, many=True),
-        )
-        with self._running(options) as run:
-            tape = timelines.choose_tape(problem, recorder, seed, key_steps)
-            states = [locator.read(snapshot) for snapshot in tape.decisions()]
-            with run.limited(0.7 if key_steps else 1):
-                explanation = self._answer(question, locator, lambda: states)
-            stakes = None
-            try:
-                if key_steps:
-                    stakes = self._exact.or_else(
-                        lambda: timelines.solved_stakes(self._exact, states),
-                        lambda: timelines.tried_stakes(self._sampled, states, locator, key_steps),
-                    )
-            except OutOfTime:
-                explanation = replace(explanation, notes=(*explanation.notes, timelines.NO_TIME))
-            if question.budget:
-                explanation = replace(explanation, notes=(*explanation.notes, timelines.BUDGET_BY_STEP))
-            fits = self._sampled.fits if explanation.method == "sampled" and self._sampled.fits.fitted else None
-            return timelines.assemble(fits, locator, tape, states, explanation, stakes, key_steps, began)
+        question = _question(True, {"kind": "policy", **options}, "explain_episode")
+        with self._running(options):
+            tape = timelines.choose_tape(self._problem, recorder, seed, key_steps)
+            return timelines.explain(self._exact, self._sampled, question, tape, key_steps)
+
+    def amortise(
+        self,
+        kind: Kind = "policy",
+        *,
+        scope: Literal["local"] | int | None = None,
+        budget: float | None = None,
+        tolerance: float | None = amortising.DEFAULT_TOLERANCE,
+        **limit: Unpack[TimeOptions],
+    ) -> Amortised:
+        """Train a network that gives `explain_many`'s values in microseconds a state.
+
+        It stops at the relative error `tolerance` on held-out episodes, at `max_seconds`, or once it has learned from
+        about `budget` evaluations (env steps for performance, states in exact mode).
+        """
+        question = Question.read(True, kind=kind, scope=scope, budget=budget, tolerance=tolerance)
+        with self._running(limit, "amortise"):
+            return amortising.amortise(self._exact, self._sampled, question)
 
     def record(self, seed: int) -> list[Snapshot]:
         """The states of the episode that the agent plays after `reset(seed=seed)`."""

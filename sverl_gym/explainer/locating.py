@@ -118,6 +118,17 @@ class Locator:
             "sv.snapshot(env, observation) also works."
         )
 
+    def starts_along(self, states: list[State]) -> list[Starts]:
+        """`starts` for steps of one recorded episode, in order, from a single replay."""
+        memories, found, earlier = self.view(states).memory, list[Starts](), None
+        for place, state in enumerate(states):
+            assert state.snapshot
+            start, env = self._reach(state.snapshot, state.row, earlier)
+            found.append(OneOf([replace(start, memory=None if memories is None else memories[place])]))
+            earlier = env, state.snapshot.step
+        self.problem.world.copies.close()
+        return found
+
     def open(self, state: State) -> gym.Env:
         """A copy of the env in the state, or in one that shows it."""
         (start,), _ = self.starts(state).draw(self.problem.world, 0, 1, np.random.default_rng(0))
@@ -142,6 +153,14 @@ class Locator:
         return OneOf([start])
 
     def _restore(self, snapshot: Snapshot, row: np.ndarray) -> Start:
+        start, _ = self._reach(snapshot, row)
+        self.problem.world.copies.close()
+        return start
+
+    def _reach(
+        self, snapshot: Snapshot, row: np.ndarray, earlier: tuple[gym.Env, int] | None = None
+    ) -> tuple[Start, gym.Env]:
+        """The start, and an env that stands there. `earlier` is an env at an earlier step of the same recording."""
         world, tape, replay = self.problem.world, snapshot.tape, None
         copies, copyable = world.copies, world.profile.copyable and not world.profile.needs_statistics
         if snapshot.frozen and copyable:
@@ -154,12 +173,13 @@ class Locator:
         else:
             usable = tape.before and (copyable or not tape.before.whole) and not copies.long_lived
             replay = replace(tape.replay(snapshot.step), before=tape.before if usable else None)
-            env = copies.play_back(replay, row)
+            if earlier:
+                copies.advance(env := earlier[0], None, replay.after(earlier[1]), row)
+            else:
+                env = copies.play_back(replay, row)
         if has_terminated(env):
             raise _terminal(self.problem, row)
-        start = copies.capture(env, row) if world.profile.copyable else Start(row, replay=replay)
-        copies.close()
-        return start
+        return copies.capture(env, row) if world.profile.copyable else Start(row, replay=replay), env
 
     def _live(self, row: np.ndarray) -> Snapshot | None:
         """The caller's env, if it can be shown to stand in a state with this observation."""

@@ -1,51 +1,37 @@
-"""What went wrong in an episode: where the action mattered, and which readings did not fit the others."""
+"""Explaining a whole episode: every step, the other actions that it could have taken, and its odd readings."""
 
 import os
 import time
 from dataclasses import replace
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
-from sverl_gym.errors import EndlessError, InputError, ModelError
+from sverl_gym.errors import EndlessError, InputError
+from sverl_gym.explainer import pipeline, trying, verdicts
 from sverl_gym.explainer.exact import ExactMode
 from sverl_gym.explainer.fitting import FitCache
 from sverl_gym.explainer.locating import Locator, State
+from sverl_gym.explainer.options import Question
 from sverl_gym.explainer.problem import Problem
 from sverl_gym.explainer.sampled import SampledMode
-from sverl_gym.games.setting import ROLLING_OUT
 from sverl_gym.randomness import resolve_seed
 from sverl_gym.results import EpisodeExplanation, Explanation
-from sverl_gym.rollouts.acting import View, random_actions
-from sverl_gym.rollouts.engine import Plan, finite_returns, roll_out
+from sverl_gym.rollouts.acting import View
 from sverl_gym.rollouts.masking import fill_in
-from sverl_gym.rollouts.world import World
-from sverl_gym.run import current_run
-from sverl_gym.simulator import Recorder, Start
+from sverl_gym.run import OutOfTime, current_run
+from sverl_gym.simulator import Recorder
 from sverl_gym.simulator.recorder import Tape, tapes
 from sverl_gym.simulator.stack import is_mujoco, legal_actions
 from sverl_gym.simulator.vec_envs import plain_env
 
-_STAKES_WORK = 4e6
-_STEPS_TRIED = (8, 60)
-_STREAMS = (4, 32)
-_OTHER_ACTIONS = 5
-NO_TIME = "`max_seconds` left no time to try other actions, so there are no key steps."
-BUDGET_BY_STEP = "`budget` was for each step of the episode."
+_NO_TIME = "`max_seconds` left no time to try other actions, so there are no key steps or mistakes."
+_BUDGET_BY_STEP = "`budget` was for each step of the episode."
+_USUAL_EPISODES = 200
 _SURPRISE_DRAWS = 16
 _SURPRISE_NUMBERS = 2**26
-
-
-class Stakes(NamedTuple):
-    """At some steps, the return after the best action tried minus that after the worst."""
-
-    steps: np.ndarray
-    values: np.ndarray
-    stderr: np.ndarray
-    confirmed: np.ndarray
-    """Where the stake was not picked for being large."""
-    env_steps: int = 0
 
 
 def play(problem: Problem, seed: int) -> Tape:
@@ -89,142 +75,89 @@ def choose_tape(problem: Problem, recorder: Any, seed: int | None, key_steps: in
     raise InputError("The env holds no recorded steps. Wrap it as env = sv.Recorder(env), and play an episode in it.")
 
 
-def solved_stakes(mode: ExactMode, states: list[State]) -> Stakes:
-    if mode.model.hidden_state:
-        raise ModelError("A recorded episode holds hidden state that the model averages over.")
-    values = mode.solver.action_values(np.array([state.row for state in states]))
-    return Stakes(
-        np.arange(len(states)),
-        np.nanmax(values, 1) - np.nanmin(values, 1),
-        np.zeros(len(states)),
-        np.ones(len(states), bool),
-    )
-
-
-def tried_stakes(mode: SampledMode, states: list[State], locator: Locator, key_steps: int) -> Stakes:
-    """Try other actions at as many evenly spaced steps as a fixed amount of work allows.
-
-    The largest of many noisy stakes owe much to luck, so those steps are then measured afresh, with more rollouts.
-    """
-    problem, options = mode.problem, mode.problem.options
-    settings, actions = problem.rollout_settings(options.gamma, options.horizon), problem.policy.actions
-    count = actions.n_outputs if actions.discrete else 1 + _OTHER_ACTIONS
-    cost = count * (settings.typical + (0 if problem.world.profile.copyable else len(states) / 2))
-    affordable = problem.world.steps(_STAKES_WORK)
-    rng = np.random.default_rng(problem.seed("stakes"))
-
-    def measure(steps: np.ndarray) -> np.ndarray:
-        streams = int(np.clip(affordable / cost / len(steps), *_STREAMS))
-        view, tasks = locator.view([states[step] for step in steps]), []
-        for place, step in enumerate(steps):
-            tried = _alternatives(problem, view[place : place + 1])
-            starts, _ = locator.starts(states[step]).draw(settings.world.value, 0, streams, rng)
-            lanes, first = np.repeat(np.arange(streams), len(tried)), np.concatenate([tried] * streams)
-            tasks.append(
-                (starts, Plan(lanes, int(rng.integers(2**62)), settings.gamma, settings.horizon, first_actions=first))
-            )
-        run, planned = current_run(), len(steps) * streams * cost
-        run.stage(ROLLING_OUT, settings.step_seconds)
-        run.expect(planned)
-        found = problem.workers.map(
-            _stake, [settings.world], tasks, seconds=planned * run.seconds_each, units=lambda stake: stake[2]
-        )
-        return np.array(found)
-
-    spread = int(np.clip(affordable / cost / _STREAMS[0], *_STEPS_TRIED))
-    steps = np.unique(np.linspace(0, len(states) - 1, spread).astype(int))
-    found = measure(steps)
-    spent = found[:, 2].sum()
-    leading = np.argsort(-found[:, 0], kind="stable")[: 2 * key_steps]
-    if len(uncertain := leading[found[leading, 1] > 0]):
-        found[uncertain] = measure(steps[uncertain])
-        spent += found[uncertain, 2].sum()
-    return Stakes(steps, found[:, 0], found[:, 1], np.isin(np.arange(len(steps)), leading), round(spent))
-
-
-def _alternatives(problem: Problem, view: View) -> np.ndarray:
-    """Every legal action or, where they are too many, the agent's own and a few that are the same at every step."""
-    policy, rng = problem.policy, np.random.default_rng(0)
-    if policy.actions.discrete:
-        return policy.actions.start + (
-            np.arange(policy.actions.n_outputs) if view.legal is None else np.flatnonzero(view.legal)
-        )
-    legal = None if view.legal is None else view.legal.repeat(_OTHER_ACTIONS, axis=0)
-    own, _ = policy.act(view.rows, np.random.default_rng(1), view.legal, view.memory)
-    return np.concatenate([own, random_actions(policy, _OTHER_ACTIONS, legal, rng)])
-
-
-def _stake(world: World, task: tuple[list[Start], Plan]) -> tuple[float, float, float]:
-    """Each stream scores the best and worst actions as the other streams rank them, so that luck is not a stake."""
-    starts, plan = task
-    played = roll_out(world, None, starts, plan)
-    returns = finite_returns(world, played).reshape(len(starts), -1)
-    others, streams = returns.sum(axis=0) - returns, np.arange(len(starts))
-    gaps = returns[streams, others.argmax(axis=1)] - returns[streams, others.argmin(axis=1)]
-    return max(float(gaps.mean()), 0.0), float(gaps.std(ddof=1) / np.sqrt(len(gaps))), played.steps.sum()
-
-
-def assemble(
-    fits: FitCache | None,
-    locator: Locator,
-    tape: Tape,
-    states: list[State],
-    explanation: Explanation,
-    stakes: Stakes | None,
-    key_steps: int,
-    began: float,
+def explain(
+    exact: ExactMode, sampled: SampledMode, question: Question, tape: Tape, key_steps: int
 ) -> EpisodeExplanation:
-    problem = locator.problem
-    stakes = stakes or Stakes(np.zeros(0, int), np.zeros(0), np.zeros(0), np.zeros(0, bool))
-    sure = (stakes.values - 2 * stakes.stderr) * stakes.confirmed
-    keys = tuple(sorted(int(stakes.steps[i]) for i in np.argsort(-sure, kind="stable")[:key_steps] if sure[i] > 1e-9))
-    space = problem.policy.actions.space
+    problem, run, began = sampled.problem, current_run(), time.perf_counter()
+    locator, space, rewards = Locator(problem, many=True), problem.policy.actions.space, np.array(tape.rewards)
+    states = [locator.read(snapshot) for snapshot in tape.decisions()]
     actions = np.array([np.reshape(action, space.shape) for action in tape.actions])
-    explanation = replace(
-        explanation,
-        cost={
-            **explanation.cost,
-            "env_steps": explanation.cost["env_steps"] + stakes.env_steps,
-            "seconds": time.perf_counter() - began,
-        },
-    )
+    with run.limited(0.7 if key_steps else 1):
+        explanation = pipeline.answer(exact, sampled, locator, question, lambda: states)
     if explanation.action is not None:
         explanation = replace(explanation, action=actions - problem.policy.actions.start)
-    return EpisodeExplanation(
-        explanation=explanation,
-        actions=actions,
-        rewards=np.array(tape.rewards),
-        stakes_steps=stakes.steps,
-        stakes=stakes.values,
-        stakes_stderr=stakes.stderr,
-        key_steps=keys,
-        frames=_frames(problem, locator, {step: states[step] for step in keys}),
-        surprise=_surprise(problem, fits, locator.view(states)) if fits else None,
-        seed=tape.seed,
+    notes, spent = [*explanation.notes, *[_BUDGET_BY_STEP] * bool(question.budget)], 0.0
+    found: dict[str, Any] = {"stakes_steps": (), "stakes": (), "stakes_stderr": (), "key_steps": (), "mistakes": ()}
+
+    def policy_at(step: int) -> Explanation:
+        if question.kind == "policy":
+            return explanation[step]
+        asked = Question.read(True, kind="policy")
+        return pipeline.answer(exact, sampled, Locator(problem), asked, lambda: [states[step]])
+
+    try:
+        if key_steps:
+            trials, spent = exact.or_else(
+                lambda: trying.solved(exact, states, actions),
+                lambda: trying.played(locator, states, actions, key_steps),
+            )
+            found |= verdicts.tables(trials, rewards, key_steps)
+            found["mistakes"] = verdicts.mistakes(trials, problem.policy.actions.start, policy_at)
+            if problem.options.horizon is None and (problem.options.gamma == 1 or not spent):
+                chance = problem.world.profile.random_steps or problem.world.profile.jitter
+                found["outcome"] = verdicts.outcome(trials, rewards, _usual_returns(exact), chance)
+            else:  # the rollouts ended before the episode would have
+                del found["expected_returns"], found["expected_stderr"]
+    except OutOfTime:
+        notes += [] if spent else [_NO_TIME]
+    moments = {*found["key_steps"], *(mistake.step for mistake in found["mistakes"][:1])}
+    frames = _frames(problem, locator, {step: states[step] for step in sorted(moments)}, tape) if key_steps else {}
+    surprise = _surprise(problem, sampled.fits, locator.view(states)) if explanation.method == "sampled" else None
+    cost = {"env_steps": explanation.cost["env_steps"] + round(spent), "seconds": time.perf_counter() - began}
+    explanation = replace(explanation, notes=tuple(notes), cost={**explanation.cost, **cost})
+    return EpisodeExplanation(explanation, actions, rewards, frames=frames, surprise=surprise, seed=tape.seed, **found)
+
+
+def _usual_returns(exact: ExactMode) -> np.ndarray:
+    """The returns of some of the agent's episodes, or just their exact mean."""
+    problem, everything = exact.problem, np.ones((1, len(exact.problem.features)), bool)
+    states = min(_USUAL_EPISODES * problem.occupancy.mean_length, problem.occupancy.most_states / 4)
+    return exact.or_else(
+        lambda: exact.episode_returns(everything)[0], lambda: problem.occupancy.at_least(int(states)).returns
     )
 
 
-def _frames(problem: Problem, locator: Locator, states: dict[int, State]) -> dict[int, np.ndarray]:
+def _frames(problem: Problem, locator: Locator, states: dict[int, State], tape: Tape) -> dict[int, np.ndarray]:
+    """Pictures of these steps, and of the episode's end under the step after its last."""
     base = problem.env.unwrapped
     # Without a display or a backend named for it, MuJoCo's renderer can take the process down.
     drawable = not is_mujoco(base) or base.render_mode or "MUJOCO_GL" in os.environ
     if not drawable or "rgb_array" not in base.metadata.get("render_modes", ()):
         return {}
     frames = {}
-    for step, state in states.items():
+    for step in (*states, len(tape.actions)):
         problem.world.simulator.close()
-        env = locator.open(state)
-        env.unwrapped.render_mode = "rgb_array"
         try:
+            env = locator.open(states[step]) if step in states else _ended(problem, tape)
+            env.unwrapped.render_mode = "rgb_array"
             frames[step] = np.array(env.unwrapped.render(), np.uint8)
         except Exception:  # pictures are a courtesy, and rendering needs packages and drivers that may be missing
-            return {}
+            break
     return frames
+
+
+def _ended(problem: Problem, tape: Tape) -> gym.Env:
+    copies, replay = problem.world.copies, tape.replay()
+    env = tape.before.thaw() if tape.before and not copies.long_lived else copies.new(tape.seed)
+    replay.act(env, replay.reset(env))
+    return env
 
 
 def _surprise(problem: Problem, fits: FitCache, view: View) -> np.ndarray | None:
     """How many standard deviations each reading lies from what the conditional expects, given all the others."""
-    features, fitted = problem.features, fits.conditional
+    if not (fitted := fits.fitted):
+        return None
+    features = problem.features
     (steps, width), count = view.rows.shape, len(features)
     if fitted.name == "empirical" or steps * width * count * _SURPRISE_DRAWS > _SURPRISE_NUMBERS:
         return None

@@ -45,7 +45,7 @@ class PredictionGame:
         self.n_players = len(features)
         self.n_replicates = max(len(models), getattr(target.value, "n_replicates", 1))
         self.n_states = len(states) if isinstance(states, View) else 1
-        means, self.draws = _choose_means(features, target.value, models.shared.value, states, budget, repeatable)
+        means, self.draws = choose_means(features, target.value, models.shared.value, states, budget, repeatable)
         self._means = Broadcast(
             means, like=(type(means).__name__, self.draws, states if isinstance(states, View) else states.token)
         )
@@ -79,7 +79,7 @@ def _answer(target: Target, models: Ensemble, means: Means, request: Request) ->
     return means(target, models[request.replicate], request).reshape(len(request.streams), -1)
 
 
-def _choose_means(
+def choose_means(
     features: Features, target: Target, models: Ensemble, states: View | Visited, budget: float, repeatable: bool
 ) -> tuple[Means, int]:
     """A sum where the conditional allows one, else draws; and the evaluations that it makes for each row."""

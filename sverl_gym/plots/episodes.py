@@ -40,9 +40,11 @@ def timeline(result: EpisodeExplanation, ax: Axes | None = None, *, top: int = 1
     features = _rows(result, shown, top)
     names = [result.feature_names[index] for index in features]
     actions = () if explanation.action is None else explanation.output_names or ()
-    frames = sorted(result.frames)[:MOST_FRAMES]
+    frames = sorted(result.frames)
+    frames = frames[: MOST_FRAMES - 1] + frames[MOST_FRAMES - 1 :][-1:]
     heights = {
         "frames": 1.5 * bool(frames),
+        "expected": 1.0 * (result.expected_returns is not None),
         "stakes": 0.9 * bool(len(result.stakes)),
         "values": max(ROW * len(names), 0.9),
         "surprise": max(ROW * len(names), 0.9) * (result.surprise is not None),
@@ -68,10 +70,12 @@ def timeline(result: EpisodeExplanation, ax: Axes | None = None, *, top: int = 1
         _label(panels["surprise"], "How unusual each reading is, given the others (standard deviations)")
     if "actions" in panels:
         taken = np.eye(len(actions))[np.asarray(explanation.action)]
-        _heat_map(panels["actions"], _smoothed(taken, smooth), actions, "Greys", Normalize(0, 1))
+        _heat_map(panels["actions"], taken, actions, "Greys", Normalize(0, 1))
         _label(panels["actions"], "Actions taken")
     if "stakes" in panels:
         _draw_stakes(panels["stakes"], result)
+    if "expected" in panels:
+        _draw_expected(panels["expected"], result)
     _draw_return(panels["rewards"], result)
     for panel in (ax, *panels.values()):
         panel.tick_params(labelbottom=panel is panels["rewards"], labelsize=9)
@@ -128,6 +132,21 @@ def _draw_stakes(ax: Axes, result: EpisodeExplanation) -> None:
     _label(ax, "Return at stake in the choice of action (key steps in red)")
 
 
+def _draw_expected(ax: Axes, result: EpisodeExplanation) -> None:
+    assert result.expected_returns is not None and result.expected_stderr is not None
+    steps, means, reach = result.stakes_steps, result.expected_returns, critical_value() * result.expected_stderr
+    ax.fill_between(steps, means - reach, means + reach, color=NEGATIVE, alpha=0.2, linewidth=0)
+    ax.plot([*steps, len(result) - 0.5], [*means, result.rewards.sum()], color=NEGATIVE, linewidth=1.2)
+    for mistake in result.mistakes:
+        level = means[steps.searchsorted(mistake.step)]
+        ax.plot([mistake.step] * 2, [level, level + mistake.regret * mistake.own], color=POSITIVE, linewidth=1.2)
+        ax.plot(mistake.step, level + mistake.regret * mistake.own, "^", color=POSITIVE, markersize=5)
+    if result.outcome:
+        ax.axhline(result.outcome.typical, color=FAINT, linewidth=0.8, linestyle="--")
+    mended = "; red: with a mistake mended" if result.mistakes else ""
+    _label(ax, f"Return that the episode could still expect in all (dashed: a typical episode{mended})")
+
+
 def _draw_return(ax: Axes, result: EpisodeExplanation) -> None:
     ax.plot(np.cumsum(result.rewards), color=NEGATIVE, linewidth=1.2, marker="." if len(result) < 30 else "")
     ax.set_xlabel("step")
@@ -138,4 +157,6 @@ def _draw_return(ax: Axes, result: EpisodeExplanation) -> None:
 def _draw_frame(ax: Axes, result: EpisodeExplanation, step: int) -> None:
     ax.imshow(result.frames[step])
     ax.set(xticks=[], yticks=[])
-    ax.set_title(f"step {step}: {style.short(result.action_at(step), 24)}", fontsize=9, **LITERAL)
+    title = "the end" if step == len(result) else f"step {step}: {style.short(result.action_at(step), 24)}"
+    better = [result.action_name(mistake.better_action) for mistake in result.mistakes if mistake.step == step]
+    ax.set_title("\nbetter: ".join([title, *(style.short(name, 24) for name in better)]), fontsize=9, **LITERAL)

@@ -11,6 +11,7 @@ from sverl_gym.errors import InputError
 from sverl_gym.results import wording
 from sverl_gym.results.base import Result
 from sverl_gym.results.explanation import Explanation
+from sverl_gym.results.mistakes import Mistake, Outcome, describe
 from sverl_gym.results.ranking import rank
 from sverl_gym.results.storage import PACKED
 from sverl_gym.results.summary import NumberFormat, Summary, Table, amount, count
@@ -39,6 +40,17 @@ class EpisodeExplanation(Result, tag="EpisodeExplanation"):
     surprise: np.ndarray | None = None
     """`(n_steps, n_features)`: how far each reading is from what the others imply, in standard deviations."""
     seed: int | None = None
+    mistakes: tuple[Mistake, ...] = ()
+    """The steps at which another action was clearly better, worst first."""
+    tried_actions: np.ndarray | None = None
+    """`(len(stakes_steps), k, *action shape)`: the action taken and then the others tried, padded with NaN."""
+    tried_returns: np.ndarray | None = None
+    """`(len(stakes_steps), k)`: the return from that step on, after each of them."""
+    tried_stderr: np.ndarray | None = None
+    expected_returns: np.ndarray | None = None
+    """At each of `stakes_steps`, the rewards so far plus those that the agent could then expect from the episode."""
+    expected_stderr: np.ndarray | None = None
+    outcome: Outcome | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -78,10 +90,13 @@ class EpisodeExplanation(Result, tag="EpisodeExplanation"):
 
     def action_at(self, step: int) -> str:
         """The action taken at a step: its name, or its numbers."""
+        return self.action_name(self.actions[step])
+
+    def action_name(self, action: int | np.ndarray) -> str:
         result = self.explanation
         if result.action is not None and result.output_names is not None:
-            return result.output_names[np.asarray(result.action)[step]]
-        numbers = [f"{number:z.3g}" for number in self.actions[step].ravel()]
+            return result.output_names[int(action) - self.actions[0] + np.asarray(result.action)[0]]
+        numbers = [f"{number:z.3g}" for number in np.ravel(action)]
         return ", ".join(numbers[:3]) + (", ..." if len(numbers) > 3 else "")
 
     def unusual_share(self) -> np.ndarray:
@@ -101,7 +116,10 @@ class EpisodeExplanation(Result, tag="EpisodeExplanation"):
     def summary(self) -> Summary:
         origin = "" if self.seed is None else f" from seed {self.seed}"
         opening = f"The episode{origin} lasted {count(len(self), 'step')} and earned {amount(self.rewards.sum())}."
-        blocks = [opening, *self._key_steps(), *self._features(), *self._unusual()]
+        blocks: list[str | Table] = [f"{opening} {self.outcome.words()}" if self.outcome else opening]
+        if self.tried_returns is not None:
+            blocks += describe(self.mistakes, self.feature_names, self.action_name)
+        blocks += [*self._key_steps(), *self._features(), *self._unusual()]
         return Summary("What happened in this episode?", blocks, list(wording.details(self.explanation)))
 
     def _key_steps(self) -> list[str | Table]:

@@ -52,7 +52,7 @@ class Explanation(Result, tag="Explanation"):
     feature_names: tuple[str, ...]
     output_names: tuple[str, ...] | None = None
     method: str
-    """Either "exact" or "sampled"."""
+    """One of "exact", "sampled" or "amortised"."""
     kind: str
     scope: str | int | None = None
     many: bool = False
@@ -81,7 +81,7 @@ class Explanation(Result, tag="Explanation"):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.kind not in _KINDS or self.method not in ("exact", "sampled"):
+        if self.kind not in _KINDS or self.method not in ("exact", "sampled", "amortised"):
             raise InputError(f"An explanation cannot have kind={self.kind!r} and method={self.method!r}.")
         states = np.shape(self.values)[: self.many]
         outputs = () if self.output_names is None else (len(self.output_names),)

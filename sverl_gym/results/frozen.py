@@ -25,6 +25,9 @@ class Frozen:
         # Arrays come out of pickle and deepcopy writeable.
         self._store(**state)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return self._fields()  # and nothing that was cached
+
 
 def _freeze(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):

@@ -129,7 +129,13 @@ def details(result: Explanation) -> Iterator[tuple[str, str]]:
     if "agent" in settings and "env" in settings:
         yield "Agent", f"{settings['agent']} on {settings['env']}."
     yield "Method", _method(result)
-    if result.method != "exact":
+    if result.method == "amortised":
+        size = found["relative_error"]
+        yield (
+            "Errors",
+            f"They are the network's typical ones on held-out episodes, where its relative error is {size:.3g}.",
+        )
+    elif result.method != "exact":
         errors = ["Standard errors cover all that a new seed would change."]
         if "model_error" in found:
             errors.append("There was too little budget or time to measure the conditional's own error.")

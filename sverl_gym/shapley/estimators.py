@@ -5,7 +5,7 @@ from numbers import Integral
 import numpy as np
 
 from sverl_gym.errors import InputError, TooLargeError
-from sverl_gym.shapley.blocks import Listed, random_places
+from sverl_gym.shapley.blocks import Block, Listed, random_places
 from sverl_gym.shapley.choice import ESTIMATORS, choose_for_function, choose_for_game, make_design
 from sverl_gym.shapley.design import Batch
 from sverl_gym.shapley.estimates import Estimate, standard_error
@@ -13,6 +13,7 @@ from sverl_gym.shapley.exact import MOST_ENUMERATED_PLAYERS, all_coalitions, exa
 from sverl_gym.shapley.games import Game, ReplicatedGame, as_replicated
 from sverl_gym.shapley.ledger import Ledger
 from sverl_gym.shapley.rounds import Goal, average, can_enumerate, sample
+from sverl_gym.shapley.templates import fewest_pairs, make_template
 
 DEFAULT_BUDGET = 2**18
 DEFAULT_TOLERANCE = 0.01
@@ -74,6 +75,13 @@ def estimate_function(
     ledger, goal = Ledger(as_replicated(game, n), budget, True, seed), Goal(tolerance, None, n)
     ledger.game = as_replicated(game, n, _is_noisy(ledger, enumerating=estimator != "permutation"))
     return _estimate(ledger, choose_for_function(ledger, budget_given) if estimator == "auto" else estimator, goal)
+
+
+def smallest_block(n_players: int) -> Block:
+    """The fewest coalitions whose values give an unbiased estimate of the Shapley values, v(none) and v(all)."""
+    if n_players < 2:
+        return Listed(all_coalitions(n_players), _values_and_ends)
+    return make_template(n_players, fewest_pairs(n_players))
 
 
 def check_players(n_players: int, estimator: str) -> None:

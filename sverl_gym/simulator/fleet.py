@@ -34,6 +34,11 @@ class Replay:
     draws: Mapping[int, Any] = field(default_factory=dict)
     """The state of the global generators before each observation for which the env drew from them."""
 
+    def after(self, step: int) -> Replay:
+        """The actions from that step on, for an env that is already there."""
+        draws = {later - step: state for later, state in self.draws.items() if later > step}
+        return Replay(None, None, self.actions[step:], None, draws)
+
     def reset(self, env: gym.Env) -> Any:
         self._rewind(0)
         return env.reset(seed=self.seed, options=copy.deepcopy(self.options))[0]

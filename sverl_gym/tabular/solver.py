@@ -103,10 +103,10 @@ class Solver:
         states = self._behaviour.reachable
         return self._model.rows[states], self._model.env_masks(states)
 
-    def action_values(self, rows: np.ndarray) -> np.ndarray:
-        """The policy's true action values `(S, A)`. An illegal action has NaN."""
+    def action_values(self, rows: np.ndarray, steps: int | None = None) -> np.ndarray:
+        """The policy's true action values `(S, A)`, over the horizon or so many `steps`. An illegal action has NaN."""
         states, repeats = np.unique(self._behaviour.locate(rows), return_inverse=True)
-        values = self._unmasked(self._behaviour.action_values(states, self._behaviour.horizon))
+        values = self._unmasked(self._behaviour.action_values(states, steps or self._behaviour.horizon))
         return np.where(self._model.masks[states], values, np.nan)[repeats]
 
     def value_source(self, kind: str) -> str:

@@ -1,0 +1,213 @@
+"""Training a network on an explanation's own games, in growing rounds, until it is good enough or the time is up."""
+
+import time
+from dataclasses import astuple, replace
+
+import numpy as np
+
+from sverl_gym.conditionals.interface import thin
+from sverl_gym.conditionals.neighbours import Summary
+from sverl_gym.errors import InputError
+from sverl_gym.explainer import training
+from sverl_gym.explainer.answers import action_space_kind, is_scalar
+from sverl_gym.explainer.exact import ExactMode
+from sverl_gym.explainer.options import Question
+from sverl_gym.explainer.problem import Problem
+from sverl_gym.explainer.sampled import SampledMode
+from sverl_gym.explainer.teaching import ExactTeacher, Exam, SampledTeacher, Teacher
+from sverl_gym.features.layout import row_bytes
+from sverl_gym.games.labels import Labels
+from sverl_gym.results import Amortised
+from sverl_gym.results.amortised import AgentInput
+from sverl_gym.results.reader import Reader
+from sverl_gym.results.regression import Regression
+from sverl_gym.results.spaces import SavedSpace
+from sverl_gym.results.wording import stopped_note
+from sverl_gym.run import OutOfTime, current_run
+
+DEFAULT_TOLERANCE = 0.05
+_WIDTH, _DEPTH, _EPOCHS, _FEWEST_UPDATES = 192, 3, 8, 400
+_GROWTH, _LEAST_GROWTH, _SPARE_TIME = 4, 1.25, 0.9
+_LEARNED_BY_HEART = 1024
+_WIDEST_INPUT = 256
+_KEPT_STATES, _EVIDENCE_NUMBERS = 4096, 2**15
+_ALL_NOISE = "The direct values were too small or too noisy to measure the network against. Try a larger `scope`."
+
+
+def amortise(exact: ExactMode, sampled: SampledMode, question: Question) -> Amortised:
+    problem, began = sampled.problem, time.perf_counter()
+    if question.scope == "global":
+        raise InputError("Global values belong to the agent, not to a state. Amortise scope='local', or k steps.")
+    problem.examine(needs_env=question.kind == "performance")
+    if problem.policy.memory_size:
+        raise InputError("This agent has a memory, so its values are no function of the observation. Use `explain`.")
+
+    def from_samples() -> Amortised:
+        teacher = SampledTeacher(sampled, question)
+        return _Pupil(problem, question, teacher, sampled.fits.repeatable).study(sampled.fits.states_in_time)
+
+    fast = exact.or_else(
+        lambda: _Pupil(problem, question, ExactTeacher(exact, question), True).study(None), from_samples
+    )
+    fast = replace(fast, cost={**fast.cost, "seconds": time.perf_counter() - began})
+    return fast.for_agent(problem.policy, problem.subject.agent)
+
+
+class _Pupil:
+    def __init__(self, problem: Problem, question: Question, teacher: Teacher, repeatable: bool) -> None:
+        self.problem, self.question, self.teacher = problem, question, teacher
+        policy, kind = problem.policy, question.kind
+        own = {"policy": True, "value": policy.has_value, "q": policy.has_q}.get(kind, False)
+        self.asks_agent = own and repeatable and not problem.has_masks
+        self.labels: list[Labels] = []
+        self.inputs: list[np.ndarray] = []
+
+    def study(self, states_in_time: int | None) -> Amortised:
+        """The clock only picks the number of lessons, so the `budget` that it reports repeats the network."""
+        teacher, run, question = self.teacher, current_run(), self.question
+        most = max(round(question.budget / teacher.lesson_cost), 1) if question.budget else teacher.most_lessons
+        most = wanted = min(most, teacher.most_lessons) if teacher.name == "exact" else most
+        exam, fast, done, size = teacher.exam(), None, 0, min(teacher.first_lessons, most)
+        while size > done:
+            try:
+                began = time.perf_counter()
+                self.labels += teacher.lessons(done, size)
+                labelled = time.perf_counter()
+                fast = self._examined(self._learn(fast, size), exam)
+            except OutOfTime:
+                if fast is None:
+                    raise
+                most = done
+                break
+            labelling, learning = (labelled - began) / (size - done), (time.perf_counter() - labelled) / size
+            if (
+                question.tolerance
+                and fast.error <= question.tolerance
+                and not (teacher.name == "exact" and self._by_heart)
+            ):
+                done = most = wanted = size
+                break
+            in_time = (_SPARE_TIME * run.seconds_left + labelling * size) / (labelling + learning)
+            if in_time < min(_GROWTH * size, most):
+                most = int(in_time) if in_time >= _LEAST_GROWTH * size else size
+            run.later_seconds = max(min(most, in_time) - _GROWTH * size, 0) * (labelling + learning)
+            done, size = size, min(_GROWTH * size, most)
+        assert fast
+        sizes = {"n_states": states_in_time} if states_in_time else {}
+        sizes["budget"] = round(done * teacher.lesson_cost)
+        notes = [stopped_note(sizes)] * (most < wanted or bool(states_in_time)) + [_ALL_NOISE] * (fast.error == np.inf)
+        return replace(fast, settings={**fast.settings, **sizes}, notes=tuple(notes))
+
+    def _learn(self, before: Amortised | None, lessons: int) -> Amortised:
+        fast = before or self._blank()
+        self.inputs += [self._encode(fast, labels.rows) for labels in self.labels[len(self.inputs) :]]
+        inputs, tables = np.concatenate(self.inputs), np.concatenate([labels.tables for labels in self.labels])
+        kept = thin(np.arange(len(inputs)), _KEPT_STATES)
+        base = tables[:, -2].mean(axis=0, dtype=float) if self._has_one_base else None
+        rows, cost = np.concatenate([labels.rows for labels in self.labels]), {"states": len(inputs)}
+        if self.teacher.recurring:
+            _, firsts, which, counts = np.unique(row_bytes(rows), True, True, True)
+            if len(firsts) <= _LEARNED_BY_HEART:
+                tables = (
+                    np.add.reduceat(tables[which.argsort()], counts.cumsum() - counts, dtype=float)
+                    / counts[:, None, None]
+                )
+                rows, inputs, kept = rows[firsts], inputs[firsts], np.arange(len(firsts))
+        self._by_heart = self.teacher.recurring and len(inputs) <= _LEARNED_BY_HEART
+        # An exact teacher's features are all players. Those that it never credits get exactly zero.
+        columns = np.flatnonzero(tables[:, :-2].any(axis=(0, 2)) | (self.teacher.name != "exact"))
+        varying = tuple(np.flatnonzero(self.teacher.players)[columns].tolist())
+        values, total = tables[:, columns], tables[:, -1:] - tables[:, -2:-1]
+        targets = np.hstack([values - total / max(len(columns), 1), total, tables[:, -1:]])
+        warm = before.regression if before and before.varying == varying and len(before.regression.layers) > 5 else None
+        regression = self._fit(warm, inputs, targets, self.problem.seed("network", lessons))
+        readings = self.problem.features.values(self.problem.units(rows[kept])).astype(np.float32)
+        return replace(
+            fast, regression=regression, varying=varying, base=base, inputs=inputs[kept], readings=readings, cost=cost
+        )
+
+    def _fit(self, model: Regression | None, inputs: np.ndarray, targets: np.ndarray, seed: int) -> Regression:
+        """The values share one scale, so that the loss is their relative error. The two ends count for less."""
+        spread = np.empty(targets.shape[1:])
+        spread[:] = np.sqrt(targets[:, :-2].var(axis=0, dtype=float).sum() / max(targets[0, :-2].size, 1))
+        spread[-2:] = np.maximum(spread[-2:], targets[:, -2:].std(axis=0, dtype=float)) * [[1], [2]]
+        spread[-2:] *= np.array([[not (self.asks_agent and self._has_one_base)], [not self.asks_agent]])
+        targets, spread = targets.reshape(len(targets), -1), spread.ravel()
+        if self._by_heart:
+            model = training.untrained(inputs, targets, spread, 2 * len(inputs) + 32, 1, seed)
+            return training.solve_last_layer(model, inputs, targets, 1e-10)
+        model = model or training.untrained(inputs, targets, spread, _WIDTH, _DEPTH, seed)
+        epochs = _EPOCHS * (16 if self.teacher.name == "exact" else 1)
+        updates, run = max(epochs * len(inputs) // training.BATCH, _FEWEST_UPDATES), current_run()
+        run.stage("Training", 0.003)
+        run.expect(updates)
+        model = training.train(model, inputs, targets, updates, seed, self.problem.options.device)
+        run.advance(updates)
+        return model
+
+    @property
+    def _has_one_base(self) -> bool:
+        return self.asks_agent and (self.question.kind != "q" or self.problem.policy.actions.discrete)
+
+    def _encode(self, fast: Amortised, rows: np.ndarray) -> np.ndarray:
+        return fast.for_agent(self.problem.policy, None).encode(rows)
+
+    def _blank(self) -> Amortised:
+        """All but the network and what is measured of it."""
+        problem, question, actions = self.problem, self.question, self.problem.policy.actions
+        rows, layout, nothing = np.concatenate([labels.rows for labels in self.labels]), problem.layout, np.zeros(0)
+        wide = layout.n_columns > max(_WIDEST_INPUT, 4 * len(problem.features))
+        scale = 1.0 if question.kind == "policy" or not self.asks_agent else problem.critic_scale
+        some = thin(rows, int(np.clip(_EVIDENCE_NUMBERS // layout.n_columns, 8, 256)))
+        given = AgentInput(SavedSpace.of(actions.space), problem.options.deterministic, scale, some, nothing)
+        fast = Amortised(
+            error=np.inf,
+            kind=question.kind,
+            scope=question.scope if question.kind == "performance" else None,
+            output_names=None if is_scalar(question, actions) else actions.output_names,
+            reader=Reader.of(problem.features, problem.units),
+            regression=Regression(nothing, nothing, (), nothing, nothing),
+            varying=(),
+            agent_input=given if self.asks_agent else None,
+            projection=astuple(Summary.fit(problem.features.owner, layout.columns.pixel, rows)) if wide else (),
+            errors=np.zeros((2, len(problem.features) + 2, self.labels[0].tables.shape[2])),
+            inputs=nothing,
+            readings=nothing,
+            reach=0.0,
+            settings={
+                "agent": problem.policy.name,
+                "env": problem.name,
+                "seed": problem.options.seed,
+                "gamma": problem.options.gamma,
+                "horizon": problem.options.horizon,
+                "action_space": action_space_kind(actions),
+                "labels": self.teacher.name,
+            },
+        )
+        if not self.asks_agent:
+            return fast
+        return replace(fast, agent_input=replace(given, outputs=fast.for_agent(problem.policy, None).ask(some)))
+
+    def _examined(self, fast: Amortised, exam: Exam) -> Amortised:
+        """The network with its errors on the held-out states."""
+        inputs, rows = self._encode(fast, exam.rows), np.append(self.teacher.players, [True, True])
+        errors = np.zeros_like(fast.errors)
+        misses = _products(exam.tables - fast.table(inputs)[:, rows])
+        errors[0, rows] = np.sqrt(np.maximum(misses.mean(axis=0), 0))
+        if exam.shifts is not None:
+            errors[1, rows] = np.sqrt(np.maximum(_products(exam.shifts).mean(axis=0), 0))
+        sizes, misses = (squares[:, :-2].sum(axis=(1, 2)) for squares in (_products(exam.tables), misses))
+        # Noise hides a small error, so it is given as no less than could be told from none.
+        missed = max(misses.mean(), misses.std() / np.sqrt(len(misses)) * (len(exam.tables) > 1))
+        measurable = sizes.mean() > 2 * sizes.std() / np.sqrt(len(sizes)) or (len(exam.tables) == 1 and sizes.any())
+        error = np.sqrt(missed / sizes.mean()) if measurable else np.inf if missed > 1e-18 else 0.0
+        distances = fast.distances(inputs)
+        reach = 1e-6 + (0 if self._by_heart else np.quantile(np.where(np.isinf(distances), 0, distances), 0.99))
+        return replace(fast, error=float(error), errors=errors, reach=float(reach))
+
+
+def _products(repeats: np.ndarray) -> np.ndarray:
+    """The square of the mean of independent repeats, free of their noise: the mean product of two different ones."""
+    if len(repeats) == 1:
+        return np.square(repeats[0])
+    return np.square(repeats.mean(axis=0)) - repeats.var(axis=0, ddof=1) / len(repeats)

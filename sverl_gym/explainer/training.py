@@ -1,0 +1,77 @@
+"""Fitting a `Regression`: by gradient descent in torch, or in closed form on random features."""
+
+from dataclasses import replace
+
+import numpy as np
+lazy import torch
+
+from sverl_gym.conditionals.network import Network
+from sverl_gym.results.regression import Regression
+from sverl_gym.run import current_run
+from sverl_gym.workers import one_thread
+lazy from sverl_gym.conditionals.learning import check_device
+
+BATCH = 256
+_LEARNING_RATE, _WARM_UP, _CHECKS = 3e-3, 0.03, 8
+_MOST_HELD_OUT = 4096
+
+
+def untrained(
+    inputs: np.ndarray, targets: np.ndarray, spread: np.ndarray, width: int, depth: int, seed: int
+) -> Regression:
+    """A random network, scaled for these data. Errors count in units of each output's `spread`."""
+    rng, scale = np.random.default_rng(seed), inputs.std(axis=0, dtype=float)
+    network = Network.random(inputs.shape[1], width, targets.shape[1], rng, depth)
+    network.parameters[2][:] = 0.7 * rng.standard_normal(width)  # which spreads the kinks over the data
+    scale[np.ptp(inputs, axis=0) == 0] = np.inf
+    means = (array.mean(axis=0, dtype=float) for array in (inputs, targets))
+    return Regression(next(means), scale, tuple(network.parameters), next(means), spread)
+
+
+@one_thread()
+def solve_last_layer(model: Regression, inputs: np.ndarray, targets: np.ndarray, ridge: float) -> Regression:
+    """Least squares on the hidden layer as it is. With more units than rows and a tiny `ridge`, it fits them all."""
+    standard = model.standardised(inputs)
+    terms = np.hstack([standard, model.network.hidden(standard), np.ones((len(inputs), 1))], dtype=float)
+    gram = terms.T @ terms
+    gram[np.diag_indices_from(gram)] += ridge * len(terms)
+    weights = np.linalg.solve(gram, terms.T @ _scaled(model, targets)).astype(np.float32)
+    direct, last, bias = np.split(weights, [inputs.shape[1], len(weights) - 1])
+    return replace(model, layers=(direct, *model.layers[1:-2], last, bias[0]))
+
+
+def train(
+    model: Regression, inputs: np.ndarray, targets: np.ndarray, updates: int, seed: int, device: str
+) -> Regression:
+    """Go on from `model` with Adam. Of a few checkpoints, the best on rows that are held out is kept."""
+    check_device(device)
+    rng, run, best = np.random.default_rng(seed), current_run(), np.inf
+    held = np.arange(len(inputs)) % max(len(inputs) // _MOST_HELD_OUT, 10) == 9
+    with one_thread(), torch.inference_mode(False), torch.enable_grad():
+        x, y = (
+            torch.tensor(a, dtype=torch.float32, device=device)
+            for a in (model.standardised(inputs), _scaled(model, targets))
+        )
+        live = Network([torch.tensor(layer, device=device, requires_grad=True) for layer in model.layers])
+        optimiser = torch.optim.Adam(live.parameters, betas=(0.9, 0.99), fused=True)
+        order = np.concatenate(
+            [rng.permutation(np.flatnonzero(~held)) for _ in range(updates * BATCH // (~held).sum() + 1)]
+        )
+        checked = torch.tensor(held if held.any() else ~held, device=device)
+        for update, batch in enumerate(torch.tensor(order[: updates * BATCH], device=device).split(BATCH), start=1):
+            run.check()
+            done = update / (updates + 1)
+            optimiser.param_groups[0]["lr"] = _LEARNING_RATE * min(done / _WARM_UP, 1 - done)
+            optimiser.zero_grad()
+            torch.nn.functional.mse_loss(live(x[batch]), y[batch]).backward()
+            optimiser.step()
+            if (updates - update) % max(updates // _CHECKS, 1) == 0:
+                with torch.no_grad():
+                    loss = torch.nn.functional.mse_loss(live(x[checked]), y[checked]).item()
+                if loss < best:
+                    best, model = loss, replace(model, layers=tuple(one.numpy(force=True) for one in live.parameters))
+    return model
+
+
+def _scaled(model: Regression, targets: np.ndarray) -> np.ndarray:
+    return (targets - model.mean) / np.where(model.spread > 0, model.spread, np.inf)
