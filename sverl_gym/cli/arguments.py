@@ -36,6 +36,12 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     _add_question(explain)
     _add_method(explain)
     _add_output(explain, ".json, .html, .png, .svg or .pdf")
+    compare = command("compare", "Show what one saved agent relies on that another does not.", PICKLE_WARNING)
+    compare.usage = "sverl compare A B [C ...] [--env ID] [options]"
+    _add_agent(compare, "+")
+    _add_question(compare, one_agent=False)
+    _add_method(compare)
+    _add_output(compare, ".json, .html, .png, .svg or .pdf")
     check = command("check", "Show what is detected about an agent and its env, in seconds.", PICKLE_WARNING)
     _add_agent(check)
     _add_output(check, ".json or .html")
@@ -45,9 +51,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(_with_state_joined(argv))
 
 
-def _add_agent(parser: argparse.ArgumentParser) -> None:
+def _add_agent(parser: argparse.ArgumentParser, count: str | None = None) -> None:
     add = parser.add_argument_group("the agent and its env").add_argument
-    add("model", metavar="PATH", help="an RL Zoo folder, or a zip file that model.save wrote")
+    add("model", metavar="PATH", nargs=count, help="an RL Zoo folder, or a zip file that model.save wrote")
     add("--env", metavar="ID", help="a Gymnasium id, such as CartPole-v1; an RL Zoo folder names its own")
     add("--env-arg", action="append", default=[], type=_pair, metavar="KEY=VALUE", help="for gym.make; may repeat")
     add("--vecnormalize", metavar="FILE", help="the VecNormalize statistics of training, if the folder lacks them")
@@ -70,20 +76,28 @@ def _add_agent(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=_count, metavar="N", help="seeds the run, and the episode of --step and --episode")
 
 
-def _add_question(parser: argparse.ArgumentParser) -> None:
+def _add_question(parser: argparse.ArgumentParser, one_agent: bool = True) -> None:
     group = parser.add_argument_group("the question (by default: what is each feature worth overall?)")
     one = group.add_mutually_exclusive_group().add_argument
     one("--state", help="an observation in the sensor's units, such as 0,0,0.1,0.5, or a .npy or .json file with one")
-    one("--step", type=_count, metavar="N", help="the state at this step of the episode from --seed; the first is 0")
-    one("--episode", action="store_true", help="every step of the episode from --seed")
-    one(
-        "--select",
-        type=float,
-        nargs="?",
-        const=0.95,
-        metavar="KEEP",
-        help="find the fewest features that keep this share of the gain in return (default: %(const)s)",
-    )
+    if one_agent:
+        one(
+            "--step", type=_count, metavar="N", help="the state at this step of the episode from --seed; the first is 0"
+        )
+        one("--episode", action="store_true", help="every step of the episode from --seed")
+        one(
+            "--select",
+            type=float,
+            nargs="?",
+            const=0.95,
+            metavar="KEEP",
+            help="find the fewest features that keep this share of the gain in return (default: %(const)s)",
+        )
+        group.add_argument(
+            "--fill",
+            choices=["learned", "drawn"],
+            help="what stands in for the features that --select drops (default: learned)",
+        )
     add = group.add_argument
     add(
         "--kind",

@@ -47,7 +47,7 @@ def explain(arguments: Namespace) -> None:
         if arguments.episode:
             return explainer.explain_episode(seed=arguments.seed, **question, **limit)
         if arguments.select is not None:
-            return explainer.select_features(keep=arguments.select, **limit)
+            return explainer.select_features(keep=arguments.select, fill=arguments.fill or "learned", **limit)
         return explainer.explain(state, **question, **limit)
 
     try:
@@ -62,6 +62,23 @@ def explain(arguments: Namespace) -> None:
             outputs.show(so_far, paths)
         raise
     outputs.show(result, paths)
+
+
+def compare(arguments: Namespace) -> None:
+    paths, files = outputs.writable(arguments.output), [Path(model) for model in arguments.model]
+    if len(files) < 2:
+        raise InputError("compare takes two or more agents, as in: sverl compare old.zip new.zip --env CartPole-v1")
+    names = [file.stem if file.suffix == ".zip" else file.resolve().name for file in files]
+    names = names if len(set(names)) == len(names) else list(map(str, files))
+    names = names if len(set(names)) == len(names) else [f"{name} ({place})" for place, name in enumerate(names, 1)]
+    agents = {name: _agent_and_env(arguments, model) for name, model in zip(names, arguments.model, strict=True)}
+    states = (
+        [] if arguments.state is None else [normalized(parse_state(arguments.state), env) for _, env in agents.values()]
+    )
+    if any(repr(state) != repr(states[0]) for state in states):
+        raise InputError("The agents have different normalisers, so they cannot be shown one --state. Leave it out.")
+    options = _given(arguments, _EXPLAINER_OPTIONS | _QUESTION_OPTIONS)
+    outputs.show(sv.compare(agents, None, *states[:1], **options), paths)
 
 
 def check(arguments: Namespace) -> None:
@@ -97,16 +114,18 @@ def _given(arguments: Namespace, names: Iterable[str]) -> dict[str, Any]:
 def _refuse_unused(arguments: Namespace, question: dict[str, Any]) -> None:
     if arguments.step is not None and arguments.seed is None:
         raise InputError("--step needs --seed, which says what episode the step belongs to.")
+    if arguments.fill and arguments.select is None:
+        raise InputError("--fill says what stands in for the features that --select drops. Add --select.")
     if arguments.select is not None and question:
         raise InputError(f"--{min(question)} has no meaning with --select. Leave one of them out.")
 
 
-def _agent_and_env(arguments: Namespace) -> tuple[Any, Any]:
+def _agent_and_env(arguments: Namespace, model: str | None = None) -> tuple[Any, Any]:
     importlib.import_module("sverl_envs")
     for name in arguments.modules:
         _import(name)
     options = _given(arguments, ("algo", "vecnormalize"))
-    return sv.load(arguments.model, arguments.env, env_kwargs=dict(arguments.env_arg), **options)
+    return sv.load(model or arguments.model, arguments.env, env_kwargs=dict(arguments.env_arg), **options)
 
 
 def _import(name: str) -> None:

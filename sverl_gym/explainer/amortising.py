@@ -26,8 +26,8 @@ from sverl_gym.results.wording import stopped_note
 from sverl_gym.run import OutOfTime, current_run
 
 DEFAULT_TOLERANCE = 0.05
-_WIDTH, _DEPTH, _EPOCHS, _FEWEST_UPDATES = 192, 3, 8, 400
-_GROWTH, _LEAST_GROWTH, _SPARE_TIME = 4, 1.25, 0.9
+_DEPTH, _EPOCHS = 3, 12
+_GROWTH, _LEAST_GROWTH, _SPARE_TIME = 6, 1.25, 0.9
 _LEARNED_BY_HEART = 1024
 _WIDEST_INPUT = 256
 _KEPT_STATES, _EVIDENCE_NUMBERS = 4096, 2**15
@@ -136,12 +136,12 @@ class _Pupil:
         if self._by_heart:
             model = training.untrained(inputs, targets, spread, 2 * len(inputs) + 32, 1, seed)
             return training.solve_last_layer(model, inputs, targets, 1e-10)
-        model = model or training.untrained(inputs, targets, spread, _WIDTH, _DEPTH, seed)
-        epochs = _EPOCHS * (16 if self.teacher.name == "exact" else 1)
-        updates, run = max(epochs * len(inputs) // training.BATCH, _FEWEST_UPDATES), current_run()
+        width, noisy, run = 128 if len(spread) <= 64 else 256, self.teacher.name != "exact", current_run()
+        model = model or training.untrained(inputs, targets, spread, width, _DEPTH, seed)
+        updates = int(max(_EPOCHS * len(inputs) / training.BATCH, (6 if noisy else 48) * np.sqrt(len(inputs))))
         run.stage("Training", 0.003)
         run.expect(updates)
-        model = training.train(model, inputs, targets, updates, seed, self.problem.options.device)
+        model = training.train(model, inputs, targets, updates, noisy, seed, self.problem.options.device)
         run.advance(updates)
         return model
 

@@ -9,7 +9,7 @@ import gymnasium as gym
 
 from sverl_gym.conditionals import Conditional, Fitted
 from sverl_gym.errors import InputError
-from sverl_gym.explainer import amortising, pipeline, saving, selection, timelines
+from sverl_gym.explainer import amortising, fillers, pipeline, saving, selection, timelines
 from sverl_gym.explainer.exact import ExactMode
 from sverl_gym.explainer.locating import Locator, State
 from sverl_gym.explainer.options import (
@@ -22,6 +22,7 @@ from sverl_gym.explainer.options import (
     Question,
     QuestionOptions,
     TimeOptions,
+    choose,
     read_count,
     refuse_unknown,
 )
@@ -171,21 +172,31 @@ class Explainer:
             )
 
     def select_features(
-        self, keep: float = 0.95, *, episodes: int | None = None, **limit: Unpack[TimeOptions]
+        self,
+        keep: float = 0.95,
+        *,
+        fill: Literal["drawn", "learned"] = "drawn",
+        episodes: int | None = None,
+        **limit: Unpack[TimeOptions],
     ) -> Selection:
         """The smallest set of features found that keeps the share `keep` of the gain in return over seeing nothing.
 
-        The search plays `episodes` with each set that it tries, by default as many as a fixed amount of work allows.
-        The choice is confirmed on fresh ones.
+        Dropped features are drawn from the conditional at every step or, with `fill="learned"`, worked out by the
+        result's `filler`, which can be deployed. The search plays `episodes` with each set that it tries, by default
+        as many as a fixed amount of work allows. The choice is confirmed on fresh ones.
         """
         selection.check_keep(keep)
-        episodes = read_count("episodes", episodes)
+        choose("fill", fill, ("drawn", "learned"))
+        problem, episodes = self._problem, read_count("episodes", episodes)
 
-        def played(size: int | None) -> Selection:
-            return selection.select(selection.Played(self._sampled, episodes, size), float(keep))
+        def solved(source: selection.Returns) -> Selection:
+            return selection.with_risks(selection.select(source, float(keep)), problem, source)
 
         with self._running(limit, "select_features"):
-            return self._returns(lambda solved: selection.select(solved, float(keep)), played, None)
+            if fill == "learned":
+                problem.examine()
+                return fillers.select(problem, float(keep), episodes)
+            return self._returns(solved, lambda size: solved(selection.Played(self._sampled, episodes, size)), None)
 
     def save(self, path: str | os.PathLike[str], **limit: Unpack[TimeOptions]) -> None:
         """Write the settings and the fitted conditional to a file, so that fitting is paid once. It holds no code."""
@@ -253,8 +264,14 @@ def explain(agent: Any, env: Any, state: Any = None, **options: Unpack[AllOption
     It takes the options of `Explainer` and of `Explainer.explain`. For several questions, keep an `Explainer`, which
     collects and fits only once.
     """
-    refuse_unknown(options, AllOptions, "explain")
-    rest: dict[str, Any] = dict(options)
-    asked = {name: rest.pop(name) for name in options.keys() & QuestionOptions.__optional_keys__}
-    Question.read(state is not None, **asked)
-    return Explainer(agent, env, **rest).explain(state, **asked)
+    fixed, asked = split_options(options, state is not None, "explain")
+    return Explainer(agent, env, **fixed).explain(state, **asked)
+
+
+def split_options(options: Mapping[str, Any], has_state: bool, function: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The options of `Explainer` and those of the question, which are checked."""
+    refuse_unknown(options, AllOptions, function)
+    fixed = dict(options)
+    asked = {name: fixed.pop(name) for name in options.keys() & QuestionOptions.__optional_keys__}
+    Question.read(has_state, **asked)
+    return fixed, asked

@@ -16,8 +16,8 @@ from sverl_gym.shapley.estimates import standard_error
 
 SHARE = 0.25
 """The second conditional's share of all that is spent."""
-_ENOUGH = 0.5
-"""With a standard error of this share of the model error, no amount of sampling narrows an interval by over 11%."""
+_ENOUGH = 0.25
+"""With a standard error of this share of the model error, no amount of sampling narrows an interval by over 3%."""
 _FIRST_ROUND = 1.0
 """A tolerance that the first round meets."""
 

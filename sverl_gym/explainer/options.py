@@ -111,7 +111,7 @@ class Options:
         return None if seconds is None else float(seconds)
 
     def __post_init__(self) -> None:
-        _choose("method", self.method, ("auto", "exact", "sampled"))
+        choose("method", self.method, ("auto", "exact", "sampled"))
         check_choice(self.conditional)
         self.seconds({})
         for name in ("n_states", "horizon", "max_envs"):
@@ -120,7 +120,7 @@ class Options:
             raise InputError(f"gamma must be a number from 0 to 1; got {self.gamma!r}.")
         object.__setattr__(self, "gamma", float(self.gamma))
         for name in ("deterministic", "progress"):
-            _choose(name, getattr(self, name), (True, False))
+            choose(name, getattr(self, name), (True, False))
 
 
 @dataclass(frozen=True)
@@ -153,11 +153,11 @@ class Question:
         effects: bool = False,
         max_seconds: object = None,
     ) -> Question:
-        _choose("kind", kind, ("performance", "policy", "value", "q"))
-        _choose("estimator", estimator, ESTIMATORS)
-        _choose("effects", effects, (True, False))
+        choose("kind", kind, ("performance", "policy", "value", "q"))
+        choose("estimator", estimator, ESTIMATORS)
+        choose("effects", effects, (True, False))
         if start is not None:
-            _choose("start", start, ("occupancy", "initial"))
+            choose("start", start, ("occupancy", "initial"))
         if has_state and start == "initial":
             raise InputError(
                 "start='initial' averages over the first states of episodes. Leave out either it or the state."
@@ -165,7 +165,7 @@ class Question:
         if scope is None:
             scope = "local" if has_state or kind != "performance" else "global"
         elif isinstance(scope, str):
-            _choose("scope", scope, ("local", "global"), also=" or a number of steps")
+            choose("scope", scope, ("local", "global"), also=" or a number of steps")
         else:
             scope = read_count("scope", scope)
         if tolerance is not None and (not isinstance(tolerance, Real) or not 0 <= tolerance < math.inf):
@@ -188,7 +188,7 @@ class UnknownOptionError(InputError, TypeError):
     """A misspelt keyword, which Python programs expect to be a TypeError."""
 
 
-def _choose(name: str, value: Any, choices: tuple, also: str = "") -> None:
+def choose(name: str, value: Any, choices: tuple, also: str = "") -> None:
     if not isinstance(value, str | Integral) or value not in choices:
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}{also}; got {value!r}.")
 

@@ -17,6 +17,7 @@ from sverl_gym.games.setting import RolloutSettings
 from sverl_gym.judging import Subject, examine
 from sverl_gym.judging.agent import remembers
 from sverl_gym.judging.elsewhere import plays_alike, sample_of
+from sverl_gym.judging.training import carried_over
 from sverl_gym.policy import is_sb3
 from sverl_gym.randomness import derive_seed, private_globals
 from sverl_gym.rollouts.occupancy import Occupancy
@@ -70,12 +71,18 @@ class Problem:
                 if self.examined:
                     self.world.simulator.close()
 
-    def examine(self, needs_env: bool = True) -> None:
-        """Find the fastest way to play that the plain loop bears out. A question on logged states may need none."""
+    def examine(self, needs_env: bool = True, known: tuple[World, float] | None = None) -> None:
+        """Find the fastest way to play that the plain loop bears out. A question on logged states may need none.
+
+        `known` is what an earlier stage of this agent's training showed: its world, and the seconds of a step.
+        """
         if self.examined or not (needs_env or self.logged is None or self.has_masks or self._remembers):
             return
         with private_globals(self.seed("examining")), one_thread():
-            self.world, seconds = examine(self.subject, self.features, self._actions, self.policy)
+            if known and (world := carried_over(known[0], self.subject)):
+                self.world, seconds = world, known[1]
+            else:
+                self.world, seconds = examine(self.subject, self.features, self._actions, self.policy)
         widened = self.world.features.layout is not self.layout
         self.features, self.policy = self.world.features, self.world.policy
         self.has_masks &= self.world.simulator.masks

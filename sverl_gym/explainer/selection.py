@@ -2,26 +2,33 @@
 
 import itertools
 import math
+from contextlib import suppress
+from dataclasses import replace
 from numbers import Real
 from typing import Protocol
 
 import numpy as np
 
+from sverl_gym.conditionals.coding import MOST_MODELLED_COLUMNS
 from sverl_gym.errors import InputError
 from sverl_gym.explainer.exact import ExactMode
+from sverl_gym.explainer.fillers import Stand
 from sverl_gym.explainer.options import Question
+from sverl_gym.explainer.problem import Problem
 from sverl_gym.explainer.sampled import SampledMode
-from sverl_gym.explainer.spending import GLOBAL, LOCAL, default_steps
+from sverl_gym.explainer.spending import LOCAL, SELECTING, default_steps
 from sverl_gym.games.performance import PerformanceGame
-from sverl_gym.results import CurvePoint, Evaluation, Selection
+from sverl_gym.results import CurvePoint, Evaluation, Rejection, Selection
 from sverl_gym.results.wording import alike_note
+from sverl_gym.run import OutOfTime
 from sverl_gym.shapley import Means, Request, all_coalitions, estimate_means
-from sverl_gym.shapley.estimates import shows_no_error
+from sverl_gym.shapley.estimates import mean_and_error, shows_no_error
 
 _MOST_TRIED_IN_FULL = 5
 _CANDIDATES_PER_ROUND = 3
 _SEARCH_EPISODES = (6, 128)
 _CONFIRMING_EPISODES = (32, 4000)
+_RISK_EPISODES = (32, 500)
 _CONFIDENCE = 1.0
 """A set is confirmed once its mean return clears the target by this many standard errors."""
 
@@ -64,7 +71,7 @@ class Solved:
 
 
 class Played:
-    """`budget` is the env steps for a whole selection, by default those of a global explanation."""
+    """`budget` is the env steps for a whole selection, by default a fixed amount of work."""
 
     method = "sampled"
 
@@ -72,7 +79,7 @@ class Played:
         self.names, self._mode, self._episodes = mode.problem.features.names, mode, episodes
         self._settings = mode.problem.rollout_settings(1.0, None)
         self._game = PerformanceGame(self._settings, mode.fits.samplers, mode.resets, "global")
-        self._budget, self._hurried = budget or default_steps(self._settings, GLOBAL), budget is not None
+        self._budget, self._hurried = budget or default_steps(self._settings, SELECTING), budget is not None
         self._confirmations = self._ranked = 0
 
     @property
@@ -85,16 +92,23 @@ class Played:
         if self._hurried:
             episodes = int(np.clip(0.5 * self._budget / game.typical_cost / tries, 2, self._episodes or episodes))
         episodes = episodes if self._hurried else self._episodes or episodes
+        planned = 1.6 * max(tries / 2 - self._ranked, len(coalitions)) * episodes * game.typical_cost
+        self._ranked += len(coalitions)
+        return self._play(coalitions, episodes, "search", planned).mean(axis=0)
+
+    def episodes(self, coalitions: np.ndarray, fewest: int, most: int) -> np.ndarray:
+        """The returns `(episodes, c)` of fresh episodes."""
+        count = np.clip(0.05 * self._budget / self._game.typical_cost, fewest, most)
+        return self._play(coalitions, int(count), "episodes", 0)
+
+    def _play(self, coalitions: np.ndarray, episodes: int, label: str, planned: float) -> np.ndarray:
+        game = self._game
         replicates = int(np.clip(episodes // 4, 2, game.n_replicates))
         each = math.ceil(episodes / replicates)
         rows, streams = np.tile(coalitions, (each, 1)), np.repeat(np.arange(each), len(coalitions))
-        requests = [
-            Request(r, rows, streams, self._mode.problem.seed("search", r), math.inf) for r in range(replicates)
-        ]
-        planned = 1.6 * max(tries / 2 - self._ranked, len(coalitions)) * episodes * game.typical_cost
-        self._ranked += len(coalitions)
+        requests = [Request(r, rows, streams, self._mode.problem.seed(label, r), math.inf) for r in range(replicates)]
         returns = np.concatenate([np.asarray(outcome.values) for outcome in game.play(requests, planned)])
-        return returns.reshape(-1, len(coalitions)).mean(axis=0)
+        return returns.reshape(-1, len(coalitions))
 
     def confirm(self, coalitions: np.ndarray) -> Means:
         self._confirmations += 1
@@ -138,11 +152,13 @@ def select(source: Returns, keep: float) -> Selection:
     promising = [
         size for size in range(len(sets) - 1) if _margin(curve, size, keep)[0] >= -_margin(curve, size, keep)[1]
     ]
+    rejected = {size: (curve.mean[size, 0], *_margin(curve, size, keep)) for size in range(len(sets))}
     for size in [*promising, len(sets) - 1]:
         check = source.confirm(sets[[0, size, -1]])
         margin, error = _margin(check, 1, keep)
         if margin >= _CONFIDENCE * error - 1e-9 * np.abs(check.mean).max():
             break
+        rejected[size] = check.mean[1, 0], margin, error
     means, errors = curve.mean[:, 0].copy(), curve.stderr[:, 0]
     means[[0, size, -1]], errors[[0, size, -1]] = check.mean[:, 0], check.stderr[:, 0]
     base, mean, full = check.mean[:, 0].tolist()
@@ -159,7 +175,22 @@ def select(source: Returns, keep: float) -> Selection:
             CurvePoint(_named(source, one), float(value), float(error))
             for one, value, error in zip(sets, means, errors, strict=True)
         ),
+        rejected=tuple(Rejection(_named(source, ~sets[one]), *rejected[one]) for one in reversed(range(size))),
     )
+
+
+def with_risks(result: Selection, problem: Problem, source: Returns) -> Selection:
+    """The selection with its single episodes, and with what a constant fill earns, as far as there is time."""
+    kept = problem.features.coalition(result.hidden)
+    with suppress(OutOfTime):
+        if result.hidden and isinstance(source, Played):
+            returns = source.episodes(np.array([kept, np.ones_like(kept)]), *_RISK_EPISODES)
+            result = replace(result, returns=returns[:, 0], full_returns=returns[:, 1])
+        if result.hidden and problem.layout.n_columns <= MOST_MODELLED_COLUMNS:
+            stand = Stand(problem)
+            (returns,) = stand.returns([stand.constant(kept)], stand.seeds(stand.count(3e5, 16, 500), "constant"))
+            result = replace(result, constant_fill=CurvePoint(result.kept, *mean_and_error(returns)))
+    return result
 
 
 def _margin(means: Means, index: int, keep: float) -> tuple[float, float]:

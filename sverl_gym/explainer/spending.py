@@ -11,7 +11,7 @@ from sverl_gym.games.setting import RolloutSettings
 from sverl_gym.rollouts.acting import View
 from sverl_gym.shapley import Effects, Estimate, estimate, estimate_effects
 
-GLOBAL, LOCAL = (14e6, 150_000), (12e6, 30_000)
+GLOBAL, LOCAL, SELECTING = (14e6, 150_000), (12e6, 30_000), (30e6, 150_000)
 """The default for rollouts: an amount of work, which `World.steps` turns into env steps, and the most rollouts."""
 _PREDICTION_WORK = 3e6
 _FEWEST_EVALUATIONS_PER_FEATURE = 128

@@ -6,13 +6,15 @@ import numpy as np
 lazy import torch
 
 from sverl_gym.conditionals.network import Network
+from sverl_gym.conditionals.scoring import clearly_lower
 from sverl_gym.results.regression import Regression
 from sverl_gym.run import current_run
 from sverl_gym.workers import one_thread
 lazy from sverl_gym.conditionals.learning import check_device
 
-BATCH = 256
-_LEARNING_RATE, _WARM_UP, _CHECKS = 3e-3, 0.03, 8
+BATCH = 512
+_LEARNING_RATE, _WARM_UP, _CHECKS = 6e-3, 0.03, 8
+_EPOCHS_REMEMBERED, _MOST_DECAY = 4, 0.5
 _MOST_HELD_OUT = 4096
 
 
@@ -41,11 +43,15 @@ def solve_last_layer(model: Regression, inputs: np.ndarray, targets: np.ndarray,
 
 
 def train(
-    model: Regression, inputs: np.ndarray, targets: np.ndarray, updates: int, seed: int, device: str
+    model: Regression, inputs: np.ndarray, targets: np.ndarray, updates: int, noisy: bool, seed: int, device: str
 ) -> Regression:
-    """Go on from `model` with Adam. Of a few checkpoints, the best on rows that are held out is kept."""
+    """Go on from `model` with AdamW. An earlier checkpoint is kept if it is clearly better on held-out rows.
+
+    With `noisy` targets the weights decay within a few epochs, so that the noise is not learned.
+    """
     check_device(device)
-    rng, run, best = np.random.default_rng(seed), current_run(), np.inf
+    rng, run, checkpoints = np.random.default_rng(seed), current_run(), []
+    decay = min(BATCH / (_LEARNING_RATE * _EPOCHS_REMEMBERED * len(inputs)), _MOST_DECAY) * noisy
     held = np.arange(len(inputs)) % max(len(inputs) // _MOST_HELD_OUT, 10) == 9
     with one_thread(), torch.inference_mode(False), torch.enable_grad():
         x, y = (
@@ -53,7 +59,7 @@ def train(
             for a in (model.standardised(inputs), _scaled(model, targets))
         )
         live = Network([torch.tensor(layer, device=device, requires_grad=True) for layer in model.layers])
-        optimiser = torch.optim.Adam(live.parameters, betas=(0.9, 0.99), fused=True)
+        optimiser = torch.optim.AdamW(live.parameters, betas=(0.9, 0.99), weight_decay=decay, fused=True)
         order = np.concatenate(
             [rng.permutation(np.flatnonzero(~held)) for _ in range(updates * BATCH // (~held).sum() + 1)]
         )
@@ -67,10 +73,15 @@ def train(
             optimiser.step()
             if (updates - update) % max(updates // _CHECKS, 1) == 0:
                 with torch.no_grad():
-                    loss = torch.nn.functional.mse_loss(live(x[checked]), y[checked]).item()
-                if loss < best:
-                    best, model = loss, replace(model, layers=tuple(one.numpy(force=True) for one in live.parameters))
-    return model
+                    losses = (live(x[checked]) - y[checked]).square().mean(dim=1).numpy(force=True)
+                checkpoints.append(
+                    (losses, replace(model, layers=tuple(one.numpy(force=True) for one in live.parameters)))
+                )
+    (last_losses, last), (losses, best) = checkpoints[-1], min(checkpoints, key=lambda one: one[0].mean())
+    if not clearly_lower(losses, last_losses):
+        return last
+    # A checkpoint from amid large steps has its level a little off.
+    return replace(best, mean=best.mean + (targets - best(inputs)).mean(axis=0) * (best.spread > 0))
 
 
 def _scaled(model: Regression, targets: np.ndarray) -> np.ndarray:

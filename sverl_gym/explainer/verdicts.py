@@ -8,17 +8,12 @@ import numpy as np
 from sverl_gym.explainer.trying import Trial, apart
 from sverl_gym.results import Explanation, Mistake, Outcome
 from sverl_gym.results.uncertainty import critical_value
+from sverl_gym.shapley.estimates import mean_and_error
 
 MOST_MISTAKES = 10
 _FALSE_ALARMS = 0.01
 _SMALLEST_REGRET = 0.01
 """As a share of the largest stake. An agent that is optimal up to rounding or its discount makes no mistakes."""
-
-
-def mean_and_error(samples: np.ndarray) -> tuple[Any, Any]:
-    """Over the first axis. A lone sample comes from play that leaves nothing to chance."""
-    spread = samples.std(axis=0, ddof=1) if len(samples) > 1 else 0 * samples[0]
-    return samples.mean(axis=0), spread / np.sqrt(len(samples))
 
 
 def tables(trials: list[Trial], rewards: np.ndarray, key_steps: int) -> dict[str, Any]:

@@ -26,7 +26,7 @@ from sverl_gym.simulator import Start
 
 class Task(NamedTuple):
     replicate: int
-    count: int
+    n_states: int
     states_seed: int
     """Which states. Tasks that share it give independent labels of the same ones."""
     seed: int
@@ -61,11 +61,14 @@ class Labeller:
         return smallest_block(int(self.players.sum()))
 
     def __call__(self, models: Ensemble, states: Visited, task: Task) -> Labels:
-        episodes, places = states.pick(task.replicate, task.count, np.random.default_rng(task.states_seed))
+        rng = np.random.default_rng(task.states_seed)
+        # A replicate knows its own episodes too well, so it labels those of another.
+        other = task.replicate + int(rng.integers(1, max(len(states.groups), 2)))
+        episodes, places = states.pick(other, task.n_states, rng)
         with private_globals(task.seed):
             if self.target:
                 view = view_at(self.target.policy, episodes, places)
-                tables, cost = self._predictions(self.target, models, view, task), task.count * self.block.rows
+                tables, cost = self._predictions(self.target, models, view, task), task.n_states * self.block.rows
             else:
                 assert self.world
                 starts, spent = revisit(self.world, episodes, places)

@@ -103,7 +103,7 @@ def play_jobs(world: World, models: Ensemble | None, starts: Starts, jobs: list[
         chosen, spent = chosen + drawn, spent + steps
     replicates = np.concatenate([np.full(len(part.streams), replicate) for replicate, part in jobs])
     played = roll_out(
-        world, models and models.assign(replicates), chosen, replace(plan, allowance=plan.allowance - spent)
+        world, models.assign(replicates) if models else None, chosen, replace(plan, allowance=plan.allowance - spent)
     )
     played.steps = played.steps + spent / len(plan.streams)
     return played

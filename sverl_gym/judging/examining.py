@@ -194,8 +194,7 @@ def _sharing_arrays(copies: Copies, episodes: list[Episode]) -> Copies:
 
 
 def _episodes(world: World, count: int, jitter: bool = False, cut: int | None = None) -> Episodes:
-    waves = np.array_split(np.arange(2000, 2000 + count), -(-count // world.simulator.most_lanes))
-    return Episodes.join([play_episodes(world, seeds, jitter=jitter, cut=cut) for seeds in waves])
+    return play_episodes(world, np.arange(2000, 2000 + count), jitter=jitter, cut=cut)
 
 
 def _needs_jitter(world: World, stock: bool) -> bool:

@@ -3,17 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from sverl_gym.errors import InputError
+from sverl_gym.plots.comparisons import comparison
 from sverl_gym.plots.episodes import timeline
 from sverl_gym.plots.maps import grid, interactions
 from sverl_gym.plots.overlays import overlay
 from sverl_gym.plots.rows import bars, beeswarm, waterfall
 from sverl_gym.plots.selections import curve
 from sverl_gym.plots.style import OffscreenFigure
-from sverl_gym.results import EpisodeExplanation, Explanation, Result, Selection
+from sverl_gym.plots.value_maps import value_map
+from sverl_gym.results import Amortised, Comparison, EpisodeExplanation, Explanation, Result, Selection
 
 KINDS: dict[str, Callable[..., Axes]] = {
     "bars": bars,
@@ -24,6 +27,8 @@ KINDS: dict[str, Callable[..., Axes]] = {
     "interactions": interactions,
     "timeline": timeline,
     "curve": curve,
+    "comparison": comparison,
+    "map": value_map,
 }
 
 
@@ -31,11 +36,15 @@ def suited_kinds(result: Result) -> list[str]:
     """The plots that tell most about a result, the default first."""
     if isinstance(result, Selection):
         return ["curve"]
+    if isinstance(result, Comparison):
+        return ["comparison"] * bool(len(result))
+    if isinstance(result, Amortised):
+        return ["map"] * bool(np.count_nonzero(~np.isnan(result.readings[0])) > 1)
     if isinstance(result, EpisodeExplanation):
         return ["timeline"]
     if not isinstance(result, Explanation):
         return []
-    if result.focused().output_names is not None:
+    if result.at_states or result.focused().output_names is not None:
         return ["bars"]
     if result.many:
         return ["beeswarm", "bars"]

@@ -3,13 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-lazy import pandas
-
 from sverl_gym.results.base import Result
-from sverl_gym.results.frozen import Frozen
-from sverl_gym.results.summary import NumberFormat, Summary, Table, amount, count, listing
-
-MOST_POINTS = 16
+from sverl_gym.results.summary import Summary, amount, count, listing
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,79 +25,6 @@ class Evaluation(Result, tag="Evaluation"):
             [f"The mean return of an episode is {amount(self.mean, self.stderr)}."],
             [("Method", f"{self.method}{played}."), *(("Note", note) for note in self.notes)],
         )
-
-
-@dataclass(frozen=True)
-class CurvePoint(Frozen):
-    """The mean return when only the `kept` features are observed."""
-
-    kept: tuple[str, ...]
-    mean: float
-    stderr: float
-
-
-@dataclass(frozen=True, repr=False)
-class Selection(Result, tag="Selection"):
-    """The smallest set of features found that keeps the share `keep` of the gain over seeing nothing.
-
-    `mean` and `stderr` are the return with only `kept` observed, `target` is the return that it had to reach, and
-    `curve` has the best set found at each size.
-    """
-
-    kept: tuple[str, ...]
-    hidden: tuple[str, ...]
-    mean: float
-    stderr: float
-    keep: float
-    target: float
-    base_value: float
-    full_value: float
-    curve: tuple[CurvePoint, ...]
-    notes: tuple[str, ...] = ()
-
-    def summary(self) -> Summary:
-        write = NumberFormat(self.base_value, self.full_value, self.mean)
-        total = len(self.kept) + len(self.hidden)
-        verdict = f"Keep {len(self.kept)} of {total}: {listing(self.kept, 30)}. Drop {listing(self.hidden, 30)}."
-        earned = (
-            f"The agent then earns {write(self.mean, self.stderr)} an episode. It earns {write(self.full_value)} with "
-            f"every feature and {write(self.base_value)} with none, so {100 * self.keep:g}% of the gain means "
-            f"{write(self.target)}."
-        )
-        points = sorted(self.curve, key=lambda point: len(point.kept))
-        nearest = sorted(range(len(points)), key=lambda index: abs(len(points[index].kept) - len(self.kept)))
-        rows = [
-            (
-                _change(points[i - 1] if i else None, points[i]),
-                str(len(points[i].kept)),
-                write(points[i].mean, points[i].stderr),
-            )
-            for i in sorted(nearest[:MOST_POINTS])
-        ]
-        caveat = (
-            "The agent is not retrained. A dropped feature is filled in from the kept ones at every step, as "
-            "`masked_env(hidden)` does, so deploy the agent with that fill-in."
-        )
-        table = [Table(("features", "kept", "return"), rows)] if rows else []
-        return Summary(
-            "Which features can be dropped?",
-            [verdict, earned, *table],
-            [("Note", note) for note in (caveat, *self.notes)],
-        )
-
-    def to_frame(self) -> pandas.DataFrame:
-        """The curve, with a row for each number of features kept."""
-        rows = [(len(point.kept), point.kept, point.mean, point.stderr) for point in self.curve]
-        return pandas.DataFrame(rows, columns=["size", "kept", "mean", "stderr"]).set_index("size")
-
-
-def _change(before: CurvePoint | None, point: CurvePoint) -> str:
-    """How a set differs from the one before it on the curve."""
-    if before is None:
-        return listing(point.kept, 3)
-    added = [name for name in point.kept if name not in before.kept]
-    removed = [name for name in before.kept if name not in point.kept]
-    return f"+ {listing(added, 2)}" + (f", without {listing(removed, 2)}" if removed else "")
 
 
 @dataclass(frozen=True, repr=False)

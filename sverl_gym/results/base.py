@@ -40,7 +40,7 @@ class Result(Frozen, ABC):
         """Draw the result on `ax`, or on a new pyplot figure, and return the axes.
 
         `kind` names a function of `sverl_gym.plots`, which receives the options: "bars", "waterfall", "beeswarm",
-        "overlay", "interactions", "timeline" or "curve". The default suits the result.
+        "overlay", "interactions", "timeline", "curve", "comparison" or "map". The default suits the result.
         """
         return plot(self, kind, ax, **options)
 

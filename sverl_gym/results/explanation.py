@@ -19,12 +19,12 @@ from sverl_gym.results.uncertainty import LEVEL, critical_value, differs_from_ze
 from sverl_gym.shapley.estimates import Estimate, standard_error
 
 # Each estimated quantity: the fields of its value, its standard error and its deviations.
-_QUANTITIES = (
+QUANTITIES = (
     ("values", "stderr", "deviations"),
     ("base_value", "base_stderr", "base_deviations"),
     ("full_value", "full_stderr", "full_deviations"),
 )
-_VALUES, _ERRORS, _DEVIATIONS = zip(*_QUANTITIES, strict=True)
+_VALUES, _ERRORS, _DEVIATIONS = zip(*QUANTITIES, strict=True)
 _PER_STATE = (*_VALUES, *_ERRORS, "model_shift", "action", "feature_values", "picture")
 _ROUNDING = 1e-10
 _KINDS = ("performance", "policy", "value", "q", "game")
@@ -87,7 +87,7 @@ class Explanation(Result, tag="Explanation"):
         outputs = () if self.output_names is None else (len(self.output_names),)
         features = (*states, len(self.feature_names))
         shapes = (features + outputs, states + outputs, states + outputs)
-        for (value, error, deviations), shape in zip(_QUANTITIES, shapes, strict=True):
+        for (value, error, deviations), shape in zip(QUANTITIES, shapes, strict=True):
             if np.ndim(getattr(self, error)) == 0:
                 self._store(**{error: np.full(shape, getattr(self, error))})
             self._require(value, shape)
@@ -120,7 +120,7 @@ class Explanation(Result, tag="Explanation"):
         values = (estimate.values, estimate.base, estimate.full)
         sampled = len(estimate.deviations) > 0
         known: dict[str, Any] = {"method": "sampled" if sampled else "exact"}
-        for (value, error, deviations), array, row in zip(_QUANTITIES, values, rows, strict=True):
+        for (value, error, deviations), array, row in zip(QUANTITIES, values, rows, strict=True):
             spread = estimate.deviations[:, row, output]
             known |= {value: array[..., output], error: standard_error(spread), deviations: spread if sampled else None}
         if scalar:
@@ -139,7 +139,7 @@ class Explanation(Result, tag="Explanation"):
         for name in _PER_STATE:
             parts = [getattr(one, name) for one in explanations]
             stacked[name] = None if any(part is None for part in parts) else np.stack(parts)
-        for quantity in _QUANTITIES:
+        for quantity in QUANTITIES:
             stacked[quantity[2]] = _stack_deviations(explanations, *quantity)
         effects = [one.effects for one in explanations if one.effects is not None]
         stacked["effects"] = Effects.stack(effects) if len(effects) == len(explanations) else None
@@ -191,7 +191,7 @@ class Explanation(Result, tag="Explanation"):
         difference = {
             name: array - getattr(second, name) for name, array in first._present((*_VALUES, "model_shift")).items()
         }
-        for _, error, deviations in _QUANTITIES:
+        for _, error, deviations in QUANTITIES:
             if getattr(self, deviations) is not None:
                 difference[deviations] = getattr(first, deviations) - getattr(second, deviations)
                 difference[error] = standard_error(difference[deviations])

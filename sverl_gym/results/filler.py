@@ -1,0 +1,77 @@
+"""A stand-in for sensors that have been removed. It needs neither the env nor the agent."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+lazy from torch import nn
+
+from sverl_gym.errors import InputError
+from sverl_gym.results.base import Result
+from sverl_gym.results.reader import Reader
+from sverl_gym.results.regression import Regression
+from sverl_gym.results.storage import PACKED
+from sverl_gym.results.summary import Summary, listing
+lazy from sverl_gym.results.modules import FillerModule
+lazy from sverl_gym.simulator.showing import showing
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Filler(Result, tag="Filler"):
+    """Call it on an observation, or on a batch, for the one to show the agent. It never reads the `hidden` features."""
+
+    hidden: tuple[str, ...]
+    reader: Reader
+    regression: Regression
+    """From the kept columns to the hidden ones."""
+    limits: np.ndarray = field(metadata=PACKED)
+    """`(2, hidden columns)`: the lowest and the highest that it fills in."""
+    whole: np.ndarray = field(metadata=PACKED)
+    """Which hidden columns hold only whole numbers."""
+
+    @cached_property
+    def hidden_columns(self) -> np.ndarray:
+        features = self.reader.features
+        return ~features.expand(features.coalition(self.hidden))
+
+    def __call__(self, observation: Any) -> Any:
+        layout = self.reader.features.layout
+        try:
+            parts = [np.asarray(leaf.pick(observation), float) for leaf in layout.leaves]
+            single = parts[0].shape == layout.leaves[0].shape
+            if any(part.shape[not single :] != leaf.shape for part, leaf in zip(parts, layout.leaves, strict=True)):
+                raise ValueError(f"it has the shape {' and '.join(str(part.shape) for part in parts)}")
+            rows = np.hstack([leaf.flatten(part) for part, leaf in zip(parts, layout.leaves, strict=True)], dtype=float)
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(
+                f"The filler takes whole observations of {layout.space}, or a batch of them, with anything or NaN in "
+                f"the hidden entries. This one does not fit: {error}."
+            ) from error
+        if not np.isfinite(rows[:, ~self.hidden_columns]).all():
+            column = (~np.isfinite(rows).all(axis=0) & ~self.hidden_columns).argmax()
+            raise InputError(
+                f"{self.reader.column_names[column]} is NaN or infinite. The filler needs that reading, and fills in "
+                f"only {listing(self.hidden)}."
+            )
+        rows = self.fill(rows).astype(layout.dtype)
+        return layout.decode(rows[0]) if single else layout.decode_batch(rows)
+
+    def fill(self, rows: np.ndarray) -> np.ndarray:
+        """A copy of flat rows `(m, n_columns)`, filled in."""
+        guesses = self.regression(rows[:, ~self.hidden_columns]).clip(*self.limits)
+        filled = rows.copy()
+        filled[:, self.hidden_columns] = np.where(self.whole, guesses.round(), guesses)
+        return filled
+
+    def wrap(self, env: Any) -> Any:
+        """The env, vector env or SB3 VecEnv, with every observation filled in. Wrap outside any normaliser."""
+        return showing(env, self)
+
+    def to_torch(self) -> nn.Module:
+        """The same as a module, on flattened observations `(..., n_columns)`."""
+        return FillerModule(self)
+
+    def summary(self) -> Summary:
+        kept = [name for name in self.reader.names if name not in self.hidden]
+        return Summary("A filler", [f"It works out {listing(self.hidden, 30)} from {listing(kept, 30)}."])

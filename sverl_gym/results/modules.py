@@ -36,9 +36,8 @@ class FillerModule(nn.Module):
 
     def __init__(self, filler: Filler) -> None:
         super().__init__()
-        self.regression, columns = RegressionModule(filler.regression), filler.reader.features.layout.columns
-        hidden = filler.hidden_columns
-        self.kept, self.whole = _buffer(np.flatnonzero(~hidden)), _buffer(columns.discrete[hidden] | filler.whole)
+        self.regression, hidden = RegressionModule(filler.regression), filler.hidden_columns
+        self.kept, self.whole = _buffer(np.flatnonzero(~hidden)), _buffer(filler.whole)
         self.limits, self.order = _buffer(filler.limits), _buffer(hidden.argsort(kind="stable").argsort())
 
     def forward(self, observations: Tensor) -> Tensor:
@@ -61,7 +60,7 @@ class AmortisedModule(nn.Module):
         self.columns, self.places, self.loadings = map(_buffer, fast.projection[:3] or [None] * 3)
         self.n_summaries = len(fast.projection[3]) if fast.projection else 0
         self.n_columns, self.scalar = len(fast.reader.owner), fast.output_names is None
-        self.agent = fast.agent_input and (_Sb3Outputs.of(fast) or _PythonOutputs(fast))
+        self.agent: Any = fast.agent_input and (_Sb3Outputs.of(fast) or _PythonOutputs(fast))
 
     def forward(self, observations: Tensor, outputs: Tensor | None = None) -> Tensor:
         inputs = rows = observations.reshape(-1, self.n_columns)
@@ -82,7 +81,7 @@ class _PythonOutputs:
         self._fast = fast
 
     def __call__(self, rows: Tensor) -> Tensor:
-        if torch.jit.is_tracing() or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
             raise InputError("This agent cannot be put in a graph. Export module(observations, the agent's outputs).")
         layout = self._fast.reader.features.layout
         return torch.tensor(self._fast.ask(rows.numpy(force=True).astype(layout.dtype)), device=rows.device)

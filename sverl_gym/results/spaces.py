@@ -34,7 +34,7 @@ class SavedSpace(Frozen):
                 kind, low, high = "MultiDiscrete", space.start, space.start + space.nvec - 1
             case _:
                 return cls("MultiBinary", shape=space.shape or ())
-        return cls(kind, np.ravel(low).astype(space.dtype), np.ravel(high).astype(space.dtype), space.shape)
+        return cls(kind, np.ravel(low).astype(space.dtype), np.ravel(high).astype(space.dtype), space.shape or ())
 
     def build(self) -> spaces.Space:
         parts = [part.build() for part in self.parts]

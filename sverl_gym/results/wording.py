@@ -44,6 +44,8 @@ def describe(result: Explanation) -> Summary:
             f'{amount(whole, result.diagnostics.get("episode_stderr", 0.0))}; start="initial" shares that out instead.'
         )
     found = list(details(result))
+    if "difference" in result.settings:
+        return Summary(question(result), _tables_by_output(shown) if shown.output_names else [_table(shown)], found)
     if wider := result.wider:
         blocks += [
             "No value differs from zero: the agent recovers from one blind step here. The shortest blind stretch found "
@@ -88,6 +90,8 @@ def alike_note(trials: int) -> str:
 
 
 def question(result: Explanation) -> str:
+    if "difference" in result.settings:
+        return f"How do the features' values differ: {result.settings['difference']}?"
     """The question that the explanation answers."""
     place, chosen = _place(result), result.focused().outputs_chosen
     if result.kind == "performance":
@@ -111,6 +115,8 @@ def question(result: Explanation) -> str:
 
 def quantity(result: Explanation) -> str:
     """What the values are shares of, such as "the probability of 'left'"."""
+    if "difference" in result.settings:
+        return "the difference"
     if result.kind not in ("policy", "q", "game"):
         return "the expected return" if result.kind == "performance" else "the predicted return"
     names = [_quoted(name) for name in result.outputs_chosen]
@@ -200,7 +206,7 @@ def _method(result: Explanation) -> str:
 
 
 def _player(result: Explanation) -> str:
-    return "player" if result.kind == "game" else "feature"
+    return "player" if result.kind == "game" and "env" not in result.settings else "feature"
 
 
 def _quoted(name: str) -> str:

@@ -180,15 +180,19 @@ class Occupancy:
 def _play_batch(world: World, task: tuple[int, int, bool]) -> Episodes:
     seed, size, at_random = task
     seeds = np.random.default_rng(seed).integers(2**31, size=size)
-    waves = np.array_split(seeds, -(-size // min(world.most_lanes, world.simulator.most_lanes)))
     with private_globals(derive_seed(seed, "globals")):
-        return Episodes.join([play_episodes(world, wave, at_random) for wave in waves])
+        return play_episodes(world, seeds, at_random)
 
 
 def play_episodes(
     world: World, seeds: np.ndarray, at_random: bool = False, jitter: bool = False, cut: int | None = None
 ) -> Episodes:
-    """An episode for each seed, all at once, with nothing hidden. With `cut`, only so many steps of each."""
+    """An episode for each seed, with nothing hidden. With `cut`, only so many steps of each."""
+    waves = np.array_split(seeds, -(-len(seeds) // min(world.most_lanes, world.simulator.most_lanes)))
+    return Episodes.join([_play_together(world, wave, at_random, jitter, cut) for wave in waves])
+
+
+def _play_together(world: World, seeds: np.ndarray, at_random: bool, jitter: bool, cut: int | None) -> Episodes:
     policy, noise = world.policy, np.random.default_rng(0)
     shake = Jitter(policy.actions.space, len(seeds)) if jitter else None
 

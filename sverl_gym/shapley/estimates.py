@@ -1,6 +1,7 @@
 """What the estimators return. Every array has a last axis of `k` outputs."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -8,6 +9,12 @@ import numpy as np
 def standard_error(deviations: np.ndarray) -> np.ndarray:
     """The root of the sum of squares over the first axis."""
     return np.sqrt(np.einsum("g...,g...->...", deviations, deviations))
+
+
+def mean_and_error(samples: np.ndarray) -> tuple[Any, Any]:
+    """Over the first axis. A lone sample comes from play that leaves nothing to chance."""
+    spread = samples.std(axis=0, ddof=1) if len(samples) > 1 else 0 * samples[0]
+    return samples.mean(axis=0), spread / np.sqrt(len(samples))
 
 
 def shows_no_error(errors: np.ndarray, values: np.ndarray) -> bool:

@@ -78,10 +78,10 @@ def estimate_function(
 
 
 def smallest_block(n_players: int) -> Block:
-    """The fewest coalitions whose values give an unbiased estimate of the Shapley values, v(none) and v(all)."""
+    """A few coalitions whose values give an unbiased estimate of the Shapley values, v(none) and v(all)."""
     if n_players < 2:
         return Listed(all_coalitions(n_players), _values_and_ends)
-    return make_template(n_players, fewest_pairs(n_players))
+    return make_template(n_players, min(max(fewest_pairs(n_players), 3 * n_players - 9), 2 ** (n_players - 1)))
 
 
 def check_players(n_players: int, estimator: str) -> None:

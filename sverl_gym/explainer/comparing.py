@@ -1,0 +1,43 @@
+"""Comparing agents: the same question, with the same seeds, for each."""
+
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+from sverl_gym.errors import InputError
+from sverl_gym.explainer.explainer import Explainer, split_options
+from sverl_gym.explainer.options import AllOptions, Options
+from sverl_gym.results import Comparison
+from sverl_gym.run import Run
+
+
+def compare(agents: Mapping[str, Any], env: Any = None, state: Any = None, **options: Unpack[AllOptions]) -> Comparison:
+    """What each of several agents relies on, and how that differs. It takes the options of `explain`.
+
+    Args:
+        agents: by name. An agent that needs its own env, as one with a normaliser does, comes as `(agent, env)`.
+        options: `budget` is for each agent, and `max_seconds` for them all.
+    """
+    if not isinstance(agents, Mapping) or len(agents) < 2 or not all(isinstance(name, str | int) for name in agents):
+        got = (
+            f"{len(agents)} under {list(agents)!r:.80}" if isinstance(agents, Mapping) else f"a {type(agents).__name__}"
+        )
+        raise InputError(f'compare takes two or more agents by name, as in {{"old": a, "new": b}}; got {got}.')
+    fixed, asked = split_options(options, state is not None, "compare")
+    checked = Options.read(fixed)
+    explainers = {}
+    for name, given in agents.items():
+        agent, own = given if isinstance(given, tuple) and len(given) == 2 else (given, env)
+        if own is None:
+            raise InputError(f"{name!r} has no env. Pass one after the agents, or give it as (agent, env).")
+        explainers[name] = Explainer(agent, own, **{**fixed, "seed": checked.seed})
+    (first, names), *others = ((name, one.feature_names) for name, one in explainers.items())
+    if odd := next((name for name, theirs in others if theirs != names), None):
+        raise InputError(
+            f"{first!r} and {odd!r} see different features ({len(names)} and {len(explainers[odd].feature_names)}), so "
+            "their values cannot be set side by side. Name or group them alike with features=."
+        )
+    clock, results = Run(checked.seconds(asked)), []
+    for place, name in enumerate(agents):
+        seconds = max(clock.seconds_left / (len(agents) - place), 1e-9)
+        results.append(explainers.pop(name).explain(state, **{**asked, "max_seconds": seconds}))
+    return Comparison(tuple(agents), tuple(results))

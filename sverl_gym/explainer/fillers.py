@@ -1,0 +1,277 @@
+"""Which sensors can go if a learned filler stands in for them: drop one, refit on the states then reached, repeat."""
+
+import itertools
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from sverl_gym.conditionals.coding import MOST_MODELLED_COLUMNS
+from sverl_gym.conditionals.interface import thin
+from sverl_gym.errors import TooLargeError
+from sverl_gym.explainer import training
+from sverl_gym.explainer.problem import Problem
+from sverl_gym.features.layout import row_bytes
+from sverl_gym.games.setting import ROLLING_OUT
+from sverl_gym.policy.policy import Actor
+from sverl_gym.randomness import derive_seed, private_globals
+from sverl_gym.results import CurvePoint, Filler, Rejection, Selection
+from sverl_gym.results.reader import Reader
+from sverl_gym.results.regression import Regression
+from sverl_gym.rollouts.occupancy import Episodes, play_episodes
+from sverl_gym.rollouts.world import World
+from sverl_gym.run import OutOfTime, current_run
+from sverl_gym.shapley.estimates import mean_and_error
+from sverl_gym.workers import one_thread
+
+_OWN_STATES, _REACHED_STATES, _RANKING_STATES = 30_000, 60_000, 6000
+_WIDTH, _DEPTH, _UPDATES = 128, 2, 1000
+_TRIAL_WORK, _CONFIRMING_WORK = 3e5, 1.2e6
+_ATTEMPTS, _CANDIDATES = 3, 2
+_CONFIDENCE = 1.5
+"""A set is confirmed once its mean return clears the target by this many standard errors."""
+_SEARCHING_SHARE = 0.65
+_CUT_SHORT = (
+    "`max_seconds` ended the search early, so a smaller set may do. With more time, the same call gets further."
+)
+
+
+@dataclass(frozen=True)
+class _Tried:
+    """A filler, and what the agent did behind it."""
+
+    filler: Filler
+    returns: np.ndarray
+    reached: np.ndarray
+
+    @property
+    def nbytes(self) -> int:
+        return self.reached.nbytes + sum(layer.nbytes for layer in self.filler.regression.layers)
+
+
+class Stand:
+    """Plays whole episodes behind fillers. The same `label` gives the same episodes, so returns can be paired."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.reader = problem, Reader.of(problem.features, problem.units)
+        self.states = thin(
+            problem.occupancy.at_least(min(_OWN_STATES, problem.occupancy.most_states)).rows, _OWN_STATES
+        )
+
+    def count(self, work: float, fewest: int, most: int) -> int:
+        return int(np.clip(self.problem.world.steps(work) / self.problem.occupancy.mean_length, fewest, most))
+
+    def seeds(self, count: int, *label: int | str) -> np.ndarray:
+        return np.random.default_rng(self.problem.seed("filler", *label)).integers(2**31, size=count)
+
+    def constant(self, kept: np.ndarray) -> Filler:
+        """The filler that always shows the mean."""
+        blank = blank_filler(self.reader, self.states, kept, 0)
+        return replace(blank, regression=replace(blank.regression, spread=0 * blank.regression.spread))
+
+    def returns(self, fillers: list[Filler | None], seeds: np.ndarray) -> np.ndarray:
+        """`(fillers, seeds)`. None hides nothing."""
+        tasks = [(filler, part) for filler in fillers for part in np.array_split(seeds, min(len(seeds), 2))]
+        found = self.map(_returns, tasks, len(fillers) * len(seeds), 0)
+        return np.concatenate(found).reshape(len(fillers), -1)
+
+    def map(self, function: Callable, tasks: list, episodes: int, fits: int) -> list:
+        problem, run = self.problem, current_run()
+        steps = episodes * problem.occupancy.mean_length + fits * 3 / problem.occupancy.step_seconds
+        run.stage(ROLLING_OUT, problem.occupancy.step_seconds)
+        run.expect(steps)
+        shared, seconds = [problem.shared_world], steps * run.seconds_each
+        return problem.workers.map(
+            function, shared, tasks, seconds=seconds, units=lambda _: steps / len(tasks), keys=tasks
+        )
+
+
+def select(problem: Problem, keep: float, episodes: int | None) -> Selection:
+    if problem.layout.n_columns > MOST_MODELLED_COLUMNS:
+        raise TooLargeError(
+            f"A learned filler takes up to {MOST_MODELLED_COLUMNS:,} columns, and this observation has "
+            f"{problem.layout.n_columns:,}. Use fill='drawn'."
+        )
+    search, notes = _Search(Stand(problem), keep, episodes), list[str]()
+    try:
+        with current_run().limited(_SEARCHING_SHARE):
+            search.run()
+    except OutOfTime:
+        notes.append(_CUT_SHORT)
+    return _confirmed(search, keep, episodes, notes)
+
+
+class _Search:
+    """`path` holds ever smaller sets that seemed to do, and `failed` the best try at the next size."""
+
+    def __init__(self, stand: Stand, keep: float, episodes: int | None) -> None:
+        self.stand, self.problem, self.keep = stand, stand.problem, keep
+        self.episodes = episodes or stand.count(_TRIAL_WORK, 12, 400)
+        self.path: list[_Tried] = []
+        self.failed: _Tried | None = None
+        self.reached = stand.states[:0]
+
+    def run(self) -> None:
+        stand, features, n = self.stand, self.problem.features, len(self.problem.features)
+        self.seeds = stand.seeds(self.episodes, "search")
+        self.none, self.full = stand.returns([stand.constant(np.zeros(n, bool)), None], self.seeds)
+        kept, stride = np.ones(n, bool), max(n // 8, 1)
+        varies = np.bincount(features.owner, np.ptp(stand.states, axis=0) > 0) > 0
+        if not varies.all() and self._accept([varies]):
+            kept = varies
+        while kept.any():
+            order, stride = self._most_predictable(kept), min(stride, max(kept.sum() // 4, 1))
+            options = [order[:stride]] if stride > 1 else order[: 2 * _CANDIDATES, None]
+            sets = [kept & ~np.isin(np.arange(n), dropped) for dropped in options]
+            if any(self._accept(sets[first : first + _CANDIDATES]) for first in range(0, len(sets), _CANDIDATES)):
+                kept, self.failed = features.coalition(self.path[-1].filler.hidden), None
+            elif stride == 1:
+                return
+            else:
+                stride //= 2
+            current_run().later_seconds = (
+                0.5 * kept.sum() * (time.perf_counter() - current_run().began) / (n + 1 - kept.sum())
+            )
+
+    def _accept(self, sets: list[np.ndarray]) -> bool:
+        """Fit and play a filler for each set, and refit on the states reached until one does well enough."""
+        starts: list[np.ndarray | Filler] = list(sets)
+        for attempt in range(_ATTEMPTS):
+            states, device = np.vstack([self.stand.states, self.reached]), self.problem.options.device
+            seed = self.problem.seed("filler", len(self.path), attempt)
+            blanks = [
+                blank_filler(self.stand.reader, states, one, seed) if isinstance(one, np.ndarray) else one
+                for one in starts
+            ]
+            tasks = [(blank, states, self.seeds, seed, device) for blank in blanks]
+            tries: list[_Tried] = self.stand.map(_fit_and_play, tasks, len(tasks) * len(self.seeds), len(tasks))
+            self.reached = thin(np.vstack([self.reached, *(one.reached for one in tries)]), _REACHED_STATES)
+            best = max(tries, key=lambda one: one.returns.mean())
+            margin, error = margin_over_target(self.none, best.returns, self.full, self.keep)
+            if margin >= (error if attempt < _ATTEMPTS - 1 else 0) - 1e-9 * np.abs(self.full).max():
+                self.path.append(best)
+                return True
+            if self.failed is None or best.returns.mean() > self.failed.returns.mean():
+                self.failed = best
+            if attempt and margin < -0.4 * abs(self.full.mean() - self.none.mean()):
+                break
+            starts = [one.filler for one in tries]
+        return False
+
+    @one_thread()
+    def _most_predictable(self, kept: np.ndarray) -> np.ndarray:
+        """The kept features, by how little the agent's outputs change when a quick fit stands in for each as well."""
+        policy, rows = self.problem.policy, thin(np.vstack([self.stand.states, self.reached]), _RANKING_STATES)
+        tested, changes = thin(rows, 1000), {}
+        usual = policy.outputs(tested)
+        for feature in np.flatnonzero(kept).tolist():
+            current_run().check()
+            blank = blank_filler(self.stand.reader, rows, kept & (np.arange(len(kept)) != feature), 0, depth=1)
+            columns = blank.hidden_columns
+            quick = training.solve_last_layer(blank.regression, rows[:, ~columns], rows[:, columns], 1e-4)
+            changes[feature] = np.square(policy.outputs(replace(blank, regression=quick).fill(tested)) - usual).sum()
+        return np.array(sorted(changes, key=changes.__getitem__))
+
+
+def _confirmed(search: _Search, keep: float, episodes: int | None, notes: list[str]) -> Selection:
+    """The search favours sets that were lucky, so each is played on fresh episodes, from the smallest up."""
+    stand, names = search.stand, search.problem.features.names
+    nothing, seconds = stand.constant(np.zeros(len(names), bool)), stand.problem.occupancy.step_seconds
+    count = 4 * episodes if episodes else stand.count(_CONFIRMING_WORK, 48, 2000)
+    in_time = current_run().seconds_left / (6 * seconds * stand.problem.occupancy.mean_length)
+    if in_time < count:
+        count, notes = max(int(in_time), 4), notes or [_CUT_SHORT]
+    seeds = stand.seeds(count, "confirm")
+    none, full = stand.returns([nothing, None], seeds)
+    target = none.mean() + keep * (full.mean() - none.mean())
+    points = {tried.filler.hidden: tried.returns for tried in search.path}
+    rejected = (
+        [_rejection(search.failed.filler, search.failed.returns, search.none, search.full, keep)]
+        if search.failed
+        else []
+    )
+    filler, returns, constant = stand.constant(np.ones(len(names), bool)), full, None
+    with suppress(OutOfTime):
+        for tried in reversed(search.path):
+            points[tried.filler.hidden] = (found := stand.returns([tried.filler], seeds)[0])
+            margin, error = margin_over_target(none, found, full, keep)
+            if margin >= _CONFIDENCE * error - 1e-9 * np.abs(full).max():
+                filler, returns = tried.filler, found
+                constant = stand.returns([stand.constant(~np.isin(names, filler.hidden))], seeds[: max(count // 2, 2)])[
+                    0
+                ]
+                break
+            rejected.append(_rejection(tried.filler, found, none, full, keep))
+    points |= {(): full, names: none} | ({search.failed.filler.hidden: search.failed.returns} if search.failed else {})
+    curve = [CurvePoint(_without(names, hidden), *mean_and_error(found)) for hidden, found in points.items()]
+    return Selection(
+        _without(names, filler.hidden),
+        filler.hidden,
+        *mean_and_error(returns),
+        keep=keep,
+        target=target,
+        base_value=none.mean(),
+        full_value=full.mean(),
+        curve=tuple(sorted(curve, key=lambda point: len(point.kept))),
+        notes=tuple(notes),
+        filler=filler,
+        returns=returns,
+        full_returns=full,
+        constant_fill=None
+        if constant is None
+        else CurvePoint(_without(names, filler.hidden), *mean_and_error(constant)),
+        rejected=tuple(reversed(rejected)),
+    )
+
+
+def margin_over_target(none: np.ndarray, found: np.ndarray, full: np.ndarray, keep: float) -> tuple[float, float]:
+    return mean_and_error(found - keep * full - (1 - keep) * none)
+
+
+def _rejection(filler: Filler, found: np.ndarray, none: np.ndarray, full: np.ndarray, keep: float) -> Rejection:
+    return Rejection(filler.hidden, found.mean(), *margin_over_target(none, found, full, keep))
+
+
+def _without(names: tuple[str, ...], hidden: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in names if name not in hidden)
+
+
+def blank_filler(reader: Reader, states: np.ndarray, kept: np.ndarray, seed: int, depth: int = _DEPTH) -> Filler:
+    """A filler that has yet to be fitted to these states."""
+    seen = reader.features.expand(kept)
+    inputs, targets = states[:, seen], states[:, ~seen]
+    model: Regression = training.untrained(inputs, targets, targets.std(axis=0, dtype=float), _WIDTH, depth, seed)
+    limits = np.array([targets.min(axis=0), targets.max(axis=0)], float)
+    hidden = tuple(itertools.compress(reader.names, ~kept))
+    return Filler(hidden, reader, model, limits, (targets == targets.round()).all(axis=0))
+
+
+def _fit_and_play(world: World, task: tuple[Filler, np.ndarray, np.ndarray, int, str]) -> _Tried:
+    filler, states, seeds, seed, device = task
+    inputs, targets = states[:, ~filler.hidden_columns], states[:, filler.hidden_columns]
+    model = filler.regression
+    if model.spread.any():
+        updates = int(min(_UPDATES, 8 * np.sqrt(len(np.unique(row_bytes(states)))) + 200))
+        model = training.train(model, inputs, targets, updates, False, seed, device)
+    filler = replace(filler, regression=model, limits=np.array([targets.min(axis=0), targets.max(axis=0)], float))
+    episodes = _play(world, filler, seeds)
+    return _Tried(filler, episodes.returns, thin(episodes.rows, _REACHED_STATES // 4))
+
+
+def _returns(world: World, task: tuple[Filler | None, np.ndarray]) -> np.ndarray:
+    return _play(world, *task).returns
+
+
+def _play(world: World, filler: Filler | None, seeds: np.ndarray) -> Episodes:
+    if filler:
+        world = replace(world, policy=replace(world.policy, actor=partial(_behind, filler, world.policy.actor)))
+    with private_globals(derive_seed(int(seeds[0]), "globals")):
+        return play_episodes(world, seeds, cut=world.profile.patience)
+
+
+def _behind(filler: Filler, actor: Actor, rows: np.ndarray, *others: Any) -> Any:
+    return actor(filler.fill(rows), *others)
