@@ -20,6 +20,7 @@ class Settings:
     quick: bool
     agents: Path | None
     out: Path
+    against: Path | None = None
 
     def table(self, title: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
         """Print a Markdown table, and keep it in the output folder."""

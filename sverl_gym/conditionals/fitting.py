@@ -23,6 +23,8 @@ _FIRST_STATES_EACH = 2000
 _VAE_STATES_EACH = 4000
 _MOST_STATE_NUMBERS = 2**27
 _RARELY_UNMATCHED = 0.001
+_ENOUGH_EPISODES = 16_000
+"""So many give each state's share of the visits to about 1%."""
 
 
 def check_choice(choice: object) -> None:
@@ -39,16 +41,14 @@ def fit_conditional(
     source: Source,
     *,
     n_states: int | None = None,
-    tolerance: float | None = None,
     seed: int,
     workers: Workers,
     device: str = "cpu",
 ) -> Fitted:
     """Collect visited states and fit independent replicates of a conditional on them.
 
-    `n_states` is the total over the replicates. Without it, a mixture gets as many states as EM takes. For
-    other samplers a first fit shows how much the replicates disagree, and more states are collected if that is too
-    much for `tolerance`. "surrogate" gets the sampler that "auto" would.
+    `n_states` is the total over the replicates. Without it, a first collection shows what kind of states they are,
+    and so how many are needed. "surrogate" gets the sampler that "auto" would.
     """
     check_choice(choice)
     if choice in ("mixture", "vae", "surrogate"):
@@ -77,17 +77,24 @@ def fit_conditional(
     selector = make_selector(visits)
     if n_states or each == most_each or choice == "vae":
         return fit(visits, selector)
-    if choice in ("auto", "surrogate", "empirical") and selector.countable and selector.unmatched > _RARELY_UNMATCHED:
-        wanted = min(each * selector.unmatched / _RARELY_UNMATCHED * 2, most_each)
-    elif choice == "mixture" or (choice in ("auto", "surrogate") and selector.modelled):
-        wanted = min(STATES_FOR_EM, most_each)
-    else:
-        fitted = fit(visits, selector)
-        wanted = min(each * _shortfall(fitted, selector, tolerance), most_each)
-        if wanted < 1.5 * np.mean([len(part) for part in visits]):
-            return fitted
+    wanted = min(_states_wanted(choice, selector, visits), most_each)
+    if wanted < 1.5 * np.mean([len(part) for part in visits]):
+        return fit(visits, selector)
     visits = source.collect(count, int(wanted))
     return fit(visits, make_selector(visits))
+
+
+def _states_wanted(choice: str | Conditional, selector: ConditionalSelector, visits: list[Visits]) -> float:
+    """For each replicate."""
+    each, auto = np.mean([len(part) for part in visits]), choice in ("auto", "surrogate")
+    for_episodes = each * _ENOUGH_EPISODES / sum(part.n_episodes for part in visits)
+    if (auto or choice == "empirical") and selector.countable:
+        return max(
+            for_episodes, 2 * each * selector.unmatched / _RARELY_UNMATCHED * (selector.unmatched > _RARELY_UNMATCHED)
+        )
+    if choice == "mixture" or (auto and selector.modelled):
+        return STATES_FOR_EM
+    return each if auto or choice == "neighbours" else min(for_episodes, STATES_FOR_EM)
 
 
 def _choose(choice: str | Conditional, selector: ConditionalSelector) -> tuple[Candidate, str]:
@@ -102,13 +109,3 @@ def _assign(candidate: Candidate, visits: list[Visits]) -> list[Visits]:
     if candidate.name == "vae":
         return regroup(visits)
     return visits * _REPLICATES if len(visits) == 1 and candidate.seeded else visits
-
-
-def _shortfall(fitted: Fitted, selector: ConditionalSelector, tolerance: float | None) -> float:
-    """By what factor to multiply the states, for their error to use up no more than a part of the tolerance."""
-    if fitted.name in ("vae", "neighbours"):
-        return 1.0
-    if not tolerance:
-        return math.inf
-    with one_thread():
-        return (selector.scorer.spread(fitted.replicates) / (tolerance / 3)) ** 2

@@ -1,6 +1,6 @@
 """Scoring conditionals without knowing the truth, by the masked policy that they give at held-out states."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -31,32 +31,20 @@ class HeldOutScorer:
 
         Its mean is the conditional's own squared error plus a constant, so it ranks conditionals but certifies none.
         """
-        means, noise = self._masked_policy(conditional, slice(None), self._seed)
+        means, noise = self._masked_policy(conditional)
         return (np.square(means - self._truth).sum(axis=1) - noise) / self._variance
 
     def errors_of_means(self, expect: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
         """`errors` for a model that gives the masked policy itself, from rows and their masks."""
         return np.square(expect(self.rows, self.observed) - self._truth).sum(axis=1) / self._variance
 
-    def spread(self, replicates: Sequence[Conditional]) -> float:
-        """The standard error of the replicates' average masked policy, in standard deviations of the policy."""
-        some = np.arange(0, len(self.rows), 4)
-        results = [self._masked_policy(one, some, self._seed + 1 + place) for place, one in enumerate(replicates)]
-        means, noise = (np.array(part) for part in zip(*results, strict=True))
-        excess = means.var(axis=0, ddof=1).sum(axis=1) - noise.mean(axis=0)
-        # The draws' noise hides a small spread, so take the top of the range that it leaves open.
-        variance = max(excess.mean(), 0) + excess.std() / np.sqrt(len(excess))
-        return float(np.sqrt(variance / len(replicates) / self._variance))
-
-    def _masked_policy(
-        self, conditional: Conditional, which: slice | np.ndarray, seed: int
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _masked_policy(self, conditional: Conditional) -> tuple[np.ndarray, np.ndarray]:
         """The mean output `(m, k)` over a few draws, and the variance `(m,)` that so few draws leave in it."""
-        rows, observed = self.rows[which], self.observed[which]
+        rows, observed = self.rows, self.observed
         if isinstance(conditional, Empirical):
             # Its last resort returns the true state, which would score perfectly. Have it guess blindly instead.
             observed = observed & ~conditional.unmatched(rows, observed)[:, None]
-        rng = np.random.default_rng(seed)
+        rng = np.random.default_rng(self._seed)
         step = max(_CHUNK_NUMBERS // (_DRAWS * rows.shape[1]), 1)
         parts = (
             conditional.sample(rows[at : at + step].repeat(_DRAWS, 0), observed[at : at + step].repeat(_DRAWS, 0), rng)

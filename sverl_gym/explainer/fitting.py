@@ -10,7 +10,6 @@ from sverl_gym.conditionals.interface import thin
 from sverl_gym.conditionals.surrogate import Surrogate, fit_surrogates
 from sverl_gym.errors import InputError, TooLargeError
 from sverl_gym.explainer.locating import Locator, State
-from sverl_gym.explainer.options import DEFAULT_TOLERANCE
 from sverl_gym.explainer.problem import Problem
 from sverl_gym.features import Columns
 from sverl_gym.games.returns import regress_returns
@@ -130,7 +129,6 @@ class FitCache:
             options.conditional,
             source,
             n_states=n_states,
-            tolerance=DEFAULT_TOLERANCE,
             seed=problem.seed("conditional"),
             workers=problem.workers,
             device=options.device,

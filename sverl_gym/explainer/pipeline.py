@@ -33,35 +33,35 @@ def answer(
     method = exact.choose_method(states, question)
     result = None
     if method.name == "exact":
-        result, method = exact.attempt(partial(_solved, exact, locator, states, question))
+        result, method = exact.attempt(partial(_solved, exact, locator, states, question, began))
     if result is None:
         first = replace(question, patience=wider.PATIENCE) if widens and question.tolerance else question
-        result = _sampled(sampled, locator, states, method, sizes.leaving_room(first, problem) if cancels else first)
+        first = sizes.leaving_room(first, problem) if cancels else first
+        result = _sampled(sampled, locator, states, method, first, began)
 
     # 3. Where the question as it was asked tells little, add the nearest one that tells more.
-    if result.diagnostics.get("stopped_by") == "max_seconds":
-        pass
-    elif states and widens and not result.significant().any():
-        if method.name == "exact":
-            result = wider.solved(result, exact, states[0], question, partial(_solved, exact, locator, states))
-        else:
-            again = partial(_sampled, sampled, locator, states, method)
-            result = wider.played(result, sampled, locator, states[0], question, again)
-    elif cancels:
+    tells_little = cancels or (widens and not result.significant().any())
+    if not tells_little or result.diagnostics.get("stopped_by") == "max_seconds":
+        return result
+    if states is None:
         result = sizes.with_typical_states(result, exact if method.name == "exact" else sampled, question)
+    elif method.name == "exact":
+        result = wider.solved(result, exact, states[0], question, partial(_solved, exact, locator, states, began=began))
+    else:
+        again = partial(_sampled, sampled, locator, states, method, began=time.perf_counter())
+        result = wider.played(result, sampled, locator, states[0], question, again)
     return replace(result, cost={**result.cost, "seconds": time.perf_counter() - began})
 
 
-def _solved(exact: ExactMode, locator: Locator, states: list[State] | None, question: Question) -> Explanation:
-    began = time.perf_counter()
+def _solved(
+    exact: ExactMode, locator: Locator, states: list[State] | None, question: Question, began: float
+) -> Explanation:
     return to_explanation(locator, question, exact.explain(states, question), states, Method("exact"), began)
 
 
 def _sampled(
-    sampled: SampledMode, locator: Locator, states: list[State] | None, method: Method, question: Question
+    sampled: SampledMode, locator: Locator, states: list[State] | None, method: Method, question: Question, began: float
 ) -> Explanation:
-    began = time.perf_counter()
-
     # a. Find where rollouts start, so that a state which cannot be restored is refused before the long work.
     starts = sampled.locate(states, question, locator)
 

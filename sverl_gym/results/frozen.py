@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+_PLAIN = frozenset({type(None), bool, int, float, str})
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Frozen:
@@ -30,6 +32,8 @@ class Frozen:
 
 
 def _freeze(value: Any) -> Any:
+    if type(value) in _PLAIN:
+        return value
     if isinstance(value, np.ndarray | np.generic):
         if value.ndim == 0:
             return value.item()

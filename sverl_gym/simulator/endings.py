@@ -38,7 +38,10 @@ def is_terminal_observation(env: gym.Env, sensed: Any) -> bool:
         return False
     for wrapper in wrappers:
         normalizes = isinstance(wrapper, FrozenNormalize | gym.wrappers.NormalizeObservation)
-        changes = isinstance(wrapper, gym.ObservationWrapper) or wrapper.observation_space != base.observation_space
+        same = (
+            wrapper.observation_space is base.observation_space or wrapper.observation_space == base.observation_space
+        )
+        changes = isinstance(wrapper, gym.ObservationWrapper) or not same
         if changes and not (normalizes and np.shape(sensed) == base.observation_space.shape):
             return False
     return bool(_TESTS[type(base).__name__](base, sensed))

@@ -36,7 +36,7 @@ def source():
 @pytest.fixture(scope="session")
 def fit():
     def fit(choice, source, **options):
-        return fit_conditional(choice, source, **{"seed": 0, "tolerance": 0.02, "workers": Workers(1), **options})
+        return fit_conditional(choice, source, **{"seed": 0, "workers": Workers(1), **options})
 
     return fit
 

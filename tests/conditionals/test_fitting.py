@@ -141,7 +141,7 @@ def test_choosing_evaluates_the_policy_on_at_most_half_as_many_states_as_were_vi
         evaluated.append(len(rows))
         return rows[:, :2]
 
-    fitted = fit(choice, source(draw, outputs=outputs, most_states=48_000), tolerance=0.001)
+    fitted = fit(choice, source(draw, outputs=outputs, most_states=48_000))
     assert 0 < sum(evaluated) <= sum(map(len, fitted.visits)) / 2
 
 
