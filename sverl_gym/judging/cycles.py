@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -42,9 +42,9 @@ class Carried(NamedTuple):
     """Whether its resets need a seed in order to repeat. If not they get none, as a seed might rewind the env."""
 
 
-def find_carried(copies: Copies, episodes: Sequence[Episode], repeatable: bool) -> Carried:
+def find_carried(world: World, episodes: Sequence[Episode], repeatable: bool) -> Carried:
     """Whether an episode comes out differently after others, with the same seed, actions and random numbers."""
-    last, other = episodes[0], episodes[1 % len(episodes)]
+    copies, last, other = world.copies, episodes[0], episodes[1 % len(episodes)]
 
     def after(*earlier: Episode, seeded: bool) -> tuple[bytes, dict]:
         env = _started(copies, 0)
@@ -52,9 +52,10 @@ def find_carried(copies: Copies, episodes: Sequence[Episode], repeatable: bool) 
             _play(copies, env, episode, seeded)
         return _play(copies, env, last, seeded), fingerprints(env)
 
-    if not repeatable:  # no two episodes can be compared, so any whole number that keeps counting is taken to matter
-        counting = bool(_position(partial(_resets, copies, False)))
-        return Carried(counting, counting, True, False)
+    if not repeatable:  # no two episodes can be compared, so any number that keeps counting is taken to matter
+        by_resets = _keeps_counting(partial(_resets, copies, False))
+        counting = by_resets or _keeps_counting(partial(_episodes, world, False))
+        return Carried(counting, counting, by_resets, False)
     seeded = after(seeded=False) != after(seeded=False)
     fresh, played = after(seeded=seeded), after(other, last, seeded=seeded)
     if fresh == played:
@@ -156,20 +157,28 @@ def _episodes(world: World, seeded: bool, seed: int) -> Iterator[gym.Env]:
         deque(lockstep(world, fleet, choose, rng, world.profile.patience), maxlen=0)
 
 
-def _position(begin: Callable[[int], Iterator[gym.Env]]) -> list[tuple[int, str]]:
+def _keeps_counting(begin: Callable[[int], Iterator[gym.Env]]) -> bool:
+    """Whether some number moves on from episode to episode: alike for all seeds, or nearly always the same way."""
+    runs = _numbers(begin, 0, float), _numbers(begin, 10**6, float)
+    changes = (np.diff(np.array([[state.get(key, 0) for state in run] for run in runs], float)) for key in runs[0][0])
+    return bool(_position(begin, runs)) or any(abs(np.sign(change).sum()) >= 0.8 * change.size for change in changes)
+
+
+def _position(begin: Callable[[int], Iterator[gym.Env]], runs: tuple[list[dict], ...] = ()) -> list[tuple[int, str]]:
     """The whole numbers in the env that do not depend on the seeds. When they come round again, so has the env."""
-
-    def numbers(seed: int) -> list[dict[tuple[int, str], int]]:
-        return [
-            {
-                (depth, name): value
-                for depth, layer in enumerate(layers(env))
-                for name, value in vars(layer).items()
-                if isinstance(value, int | np.integer) and name != "_np_random_seed" and not keeps_statistics(layer)
-            }
-            for _, env in zip(range(12), begin(seed), strict=False)
-        ][1:]
-
-    one, other = numbers(0), numbers(10**6)
+    one, other = runs or (_numbers(begin, 0, int), _numbers(begin, 10**6, int))
     shared = [key for key in one[-1] if all(a.get(key) == b.get(key) for a, b in zip(one, other, strict=True))]
     return shared if any(len({state.get(key) for state in one}) > 1 for key in shared) else []
+
+
+def _numbers(begin: Callable[[int], Iterator[gym.Env]], seed: int, kind: type) -> list[dict[tuple[int, str], Any]]:
+    """The env's whole numbers, and those of this `kind`, before each of a few episodes."""
+    return [
+        {
+            (depth, name): value
+            for depth, layer in enumerate(layers(env))
+            for name, value in vars(layer).items()
+            if isinstance(value, int | np.integer | kind) and name != "_np_random_seed" and not keeps_statistics(layer)
+        }
+        for _, env in zip(range(12), begin(seed), strict=False)
+    ][1:]

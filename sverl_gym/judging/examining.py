@@ -116,7 +116,7 @@ def _with_history(world: World, route: Route, transcript: Transcript, subject: S
     with closing(copies):
         if is_stock(subject.template):
             return replace(world, simulator=replace(copies, reusable=whole and route.seed_decides), profile=profile)
-        carried = find_carried(copies, _some(transcript), route.repeatable)
+        carried = find_carried(world, _some(transcript), route.repeatable)
         if not carried.matters:
             reusable = whole and route.seed_decides and not carried.anything and len(generators(copies.new())) <= 1
             return replace(world, simulator=replace(copies, reusable=reusable), profile=profile)

@@ -125,12 +125,14 @@ def test_auto_does_not_count_a_repeated_path_through_a_continuous_space(fit, sou
     np.testing.assert_allclose(drawn[:, 1], nearest[:, 1], atol=1e-3)
 
 
-def test_the_number_of_states_follows_the_tolerance_up_to_the_cap(fit, source):
-    def count(**options):
-        return sum(map(len, fit("auto", source(dice, most_states=160_000), **options).visits))
+def test_the_number_of_states_follows_the_episodes_up_to_the_cap(fit, source):
+    def count(most, **options):
+        visits = fit("auto", source(dice, most_states=most), **options).visits
+        return sum(map(len, visits)), sum(part.n_episodes for part in visits)
 
-    assert count(tolerance=0.2) < count(tolerance=0.002) == 160_000
-    assert count(n_states=3200) == 3200
+    assert count(10**7)[1] == 16_000
+    assert count(80_000)[0] == 80_000
+    assert count(160_000, n_states=3200)[0] == 3200
 
 
 @pytest.mark.parametrize(("choice", "draw"), [("auto", mixed), ("auto", dice), ("neighbours", mixed)])

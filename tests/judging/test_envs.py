@@ -1,6 +1,7 @@
 """Envs as users write them. Each right value comes from a plain loop or a closed form."""
 
 import os
+import sqlite3
 
 import gymnasium as gym
 import numpy as np
@@ -366,3 +367,34 @@ def test_an_env_whose_copies_come_apart_is_built_anew():
             return self.read
 
     assert_near(sv.explain(sign, Aliased(), start="initial", budget=6000, **QUICK), [2.5, 0, 0], full=5)
+
+
+@pytest.mark.parametrize("holds", [None, "connection"])
+def test_a_pointer_that_moves_with_the_steps_is_followed_in_an_env_that_never_repeats(holds):
+    class Feed(Signals):
+        """It reads on through a series, whose second half pays three times as much. Episodes differ in length."""
+
+        pointer = 0
+
+        def noise(self, size):
+            return np.random.default_rng().standard_normal(size)
+
+        def step(self, action):
+            observation, reward, *_ = super().step(action)
+            self.pointer = (self.pointer + 1) % 200
+            return (
+                observation,
+                reward * (3 if self.pointer >= 100 else 1),
+                False,
+                self.t >= 3 + (observation[1] > 0),
+                {},
+            )
+
+    def make():
+        env = Feed(2)
+        env.held = holds and sqlite3.connect(":memory:")
+        return env
+
+    # An episode lasts 3 steps or, half of the time, 4. Each pays 2 on average.
+    found = sv.Explainer(sign, make, **QUIET | {"n_states": 1000}).evaluate(budget=6000, tolerance=0)
+    assert found.mean == pytest.approx(7, abs=0.5)
