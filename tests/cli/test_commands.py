@@ -1,3 +1,4 @@
+import itertools
 import sys
 
 import gymnasium as gym
@@ -9,6 +10,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 from sverl_agents import cartpole_ppo
 from sverl_agents.cartpole import MODEL_FILE
 from sverl_gym.cli import commands, main
+from sverl_gym.games import setting
 from sverl_gym.results import Result
 from tests.loading.zoo import normalizer, zoo_folder
 
@@ -54,7 +56,30 @@ def test_an_episode_and_a_selection():
     short = [*CARTPOLE, *QUICK, "--env-arg", "max_episode_steps=20"]
     assert saved_by("explain", *short, "--episode", "--budget", "2000").values.shape == (20, 4, 2)
     unbudgeted = [word for word in short if word not in ("--budget", "20000")]
-    assert saved_by("explain", *unbudgeted, "--select", "0.5").keep == 0.5
+    assert saved_by("explain", *unbudgeted, "--select", "0.5", "--fill", "drawn").filler is None
+    assert saved_by("explain", *unbudgeted, "--select", "0.5").filler.hidden
+
+
+def test_two_agents_are_compared(capsys):
+    PPO("MlpPolicy", "CartPole-v1", seed=0).save("untrained.zip")
+    both = saved_by("compare", "untrained.zip", *CARTPOLE, *QUICK, "--env-arg", "max_episode_steps=30")
+    assert both.names == ("untrained", "cartpole_ppo") and "untrained and cartpole_ppo" in capsys.readouterr().out
+    assert both.difference("cartpole_ppo", "untrained").full_value > 3
+
+
+def test_ctrl_c_prints_and_writes_the_answer_so_far(monkeypatch, capsys):
+    play, rounds = setting.RolloutSettings.play, itertools.count()
+
+    def interrupted(*arguments):
+        if next(rounds) == 2:
+            raise KeyboardInterrupt
+        return play(*arguments)
+
+    monkeypatch.setattr(setting.RolloutSettings, "play", interrupted)
+    long = ["--env-arg", "max_episode_steps=30", "--budget", "1e7", "--tolerance", "0"]
+    assert main(["explain", *CARTPOLE, *QUICK, *long, "-o", "result.json"]) == 130
+    result = Result.load("result.json")
+    assert 0 < result.cost["env_steps"] < 1e5 and result.stderr.all() and str(result) in capsys.readouterr().out
 
 
 def test_a_state_is_given_in_the_sensors_units(capsys):
