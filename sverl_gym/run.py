@@ -48,9 +48,13 @@ class Run:
         """Whether to answer from the work already done, and start no more."""
         self.later_seconds = 0.0
         """A guess at the stages after this one."""
+        self.parts_left = 0
+        """For a call that makes other calls: how many more follow the present one."""
         self._progress, self._share, self._stages = progress, 0.0, dict[str, _Stage]()
         self._following, self._done_before = 0.0, dict[str, float]()
         self._bar: tqdm | None = None
+        self._outer = _current.get(None)
+        """The call that this one is a part of, and whose bar it moves."""
         self.stage("Trying the agent", 0.0)
 
     @contextmanager
@@ -169,19 +173,25 @@ class Run:
         return (max(stage.expected - stage.done, 0) + max(following, 0)) * self.seconds_each
 
     def _show(self) -> None:
+        if self._progress:
+            left, planned = self._seconds_to_go() + self.later_seconds, bool(self._stage.expected or self.later_seconds)
+            if self._outer:
+                spent, self._shown_at = time.perf_counter() - self.began, time.perf_counter()
+                self._outer._draw(self._label, left + self._outer.parts_left * (spent + left), planned)
+            else:
+                self._draw(self._label, left, planned)
+
+    def _draw(self, label: str, left: float, planned: bool) -> None:
         """Move the bar towards its end at the pace that would get it there on time, so that it never goes back."""
         now = time.perf_counter()
-        if not self._progress:
-            return
-        left = min(self._seconds_to_go() + self.later_seconds, self.began + self.max_seconds - now)
-        left = max(left, 0.05 * (now - self.began))
+        left = max(min(left, self.began + self.max_seconds - now), 0.05 * (now - self.began))
         passed, self._shown_at = now - self._shown_at, now
-        if planned := self._stage.expected or self.later_seconds:
+        if planned:
             self._share += (1 - self._share) * passed / (passed + left)
         if self._bar is None and now > self.began + _SECONDS_BEFORE_A_BAR:
-            self._bar = tqdm(total=1.0, desc=self._label, leave=False, miniters=0, bar_format="{l_bar}{bar}|{postfix}")
+            self._bar = tqdm(total=1.0, desc=label, leave=False, miniters=0, bar_format="{l_bar}{bar}|{postfix}")
         if self._bar is not None:
-            self._bar.set_description(self._label, refresh=False)
+            self._bar.set_description(label, refresh=False)
             self._bar.set_postfix_str(f"{tqdm.format_interval(math.ceil(left))} left" if planned else "", refresh=False)
             self._bar.update(self._share - self._bar.n)
 

@@ -36,8 +36,9 @@ def compare(agents: Mapping[str, Any], env: Any = None, state: Any = None, **opt
             f"{first!r} and {odd!r} see different features ({len(names)} and {len(explainers[odd].feature_names)}), so "
             "their values cannot be set side by side. Name or group them alike with features=."
         )
-    clock, results = Run(checked.seconds(asked)), []
-    for place, name in enumerate(agents):
-        seconds = max(clock.seconds_left / (len(agents) - place), 1e-9)
-        results.append(explainers.pop(name).explain(state, **{**asked, "max_seconds": seconds}))
+    results = []
+    with Run(checked.seconds(asked)).active() as run:
+        for name in agents:
+            seconds, run.parts_left = max(run.seconds_left / len(explainers), 1e-9), len(explainers) - 1
+            results.append(explainers.pop(name).explain(state, **{**asked, "max_seconds": seconds}))
     return Comparison(tuple(agents), tuple(results))

@@ -22,6 +22,7 @@ from sverl_gym.randomness import derive_seed, private_globals
 from sverl_gym.results import CurvePoint, Filler, Rejection, Selection
 from sverl_gym.results.reader import Reader
 from sverl_gym.results.regression import Regression
+from sverl_gym.results.wording import alike_note
 from sverl_gym.rollouts.occupancy import Episodes, play_episodes
 from sverl_gym.rollouts.world import World
 from sverl_gym.run import OutOfTime, current_run
@@ -147,6 +148,7 @@ class _Search:
                 blank_filler(self.stand.reader, states, one, seed) if isinstance(one, np.ndarray) else one
                 for one in starts
             ]
+            blanks += [] if attempt else [self.stand.constant(sets[0])]  # a guess can mislead an agent more than a mean
             tasks = [(blank, states, self.seeds, seed, device) for blank in blanks]
             tries: list[_Tried] = self.stand.map(_fit_and_play, tasks, len(tasks) * len(self.seeds), len(tasks))
             self.reached = thin(np.vstack([self.reached, *(one.reached for one in tries)]), _REACHED_STATES)
@@ -159,7 +161,7 @@ class _Search:
                 self.failed = best
             if attempt and margin < -0.4 * abs(self.full.mean() - self.none.mean()):
                 break
-            starts = [one.filler for one in tries]
+            starts = [one.filler for one in tries[: len(sets)]]
         return False
 
     @one_thread()
@@ -206,6 +208,8 @@ def _confirmed(search: _Search, keep: float, episodes: int | None, notes: list[s
                 ]
                 break
             rejected.append(_rejection(tried.filler, found, none, full, keep))
+    if filler.hidden and search.problem.world.profile.leaves_to_chance(False) and not np.ptp(returns):
+        notes.append(alike_note(count))
     points |= {(): full, names: none} | ({search.failed.filler.hidden: search.failed.returns} if search.failed else {})
     curve = [CurvePoint(_without(names, hidden), *mean_and_error(found)) for hidden, found in points.items()]
     return Selection(

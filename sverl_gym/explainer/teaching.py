@@ -24,6 +24,7 @@ _STATES_A_LESSON, _NUMBERS_A_LESSON = 256, 2**22
 _MOST_LABEL_NUMBERS = 2**26
 _WORK = {"performance": 80e6, "predictions": 300e6}
 _HELD_OUT_LESSONS = 32
+_LIKELY_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ class SampledTeacher:
 
     def __init__(self, mode: SampledMode, question: Question) -> None:
         problem, fits, options = mode.problem, mode.fits, mode.problem.options
-        fits.fit()
+        fits.fit(_LIKELY_SECONDS)
         rollouts = question.kind == "performance"
         self._mode, self._question, self._models = mode, question, fits.models(question.kind)
         self.players, self.recurring = fits.varying(None, rollouts), fits.conditional.name == "empirical"
@@ -127,6 +128,7 @@ class SampledTeacher:
         )
         self.first_lessons = 16
         self.most_lessons = max(int(min(affordable / self.lesson_cost, _MOST_LABEL_NUMBERS / numbers)), 16)
+        current_run().later_seconds = _LIKELY_SECONDS
         self._labeller = Broadcast(labeller)
         self._states, self._held_out = (Broadcast(Visited(groups)) for groups in self._episodes(rollouts))
 

@@ -31,7 +31,9 @@ def bars(result: Explanation, ax: Axes | None = None, *, top: int = TOP, level: 
         upper, lower = style.side_by_side(style.axes(ax, WIDTH, 2 * _height(rank(result, top))), 2, rows=2)
         with style.keeping_size(upper):
             bars(result.wider, lower, top=top, level=level)
-            return bars(replace(result, wider=None), upper, top=top, level=level)
+            bars(replace(result, wider=None), upper, top=top, level=level)
+        upper.set_title(f"{upper.get_title()}\nNo value differs from zero.", fontsize=11)
+        return upper
     ranking, reach = rank(result, top), critical_value(level, result.degrees_of_freedom)
     intervals = f", with {100 * level:g}% intervals" if ranking.error.any() else ""
     intervals += "\n(thick: sampling alone; thin: with the conditional's error)" if ranking.model_error.any() else ""

@@ -26,9 +26,17 @@ def curve(result: Selection, ax: Axes | None = None, *, level: float = LEVEL) ->
     ax.errorbar(sizes, means, reach * errors, fmt="o-", color=NEGATIVE, ms=4, lw=1.2, label="best set found")
     ax.errorbar(len(result.kept), result.mean, reach * result.stderr, fmt="*", color=POSITIVE, ms=14, label="chosen")
     if result.hidden and result.returns is not None:
-        ax.plot(len(result.kept), result.returns.min(), "v", color=POSITIVE, ms=6, label="its worst episode")
+        ax.plot(
+            len(result.kept),
+            result.returns.min(),
+            "v",
+            color=POSITIVE,
+            mec="white",
+            zorder=4,
+            label="its worst episode",
+        )
     if result.hidden and result.constant_fill:
-        ax.plot(len(result.kept), result.constant_fill.mean, "x", color=INK, ms=7, label="with a constant fill")
+        ax.plot(len(result.kept), result.constant_fill.mean, "x", color=INK, zorder=4, label="with a constant fill")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.set_ylabel(f"mean return, with {100 * level:g}% intervals" if errors.any() else "mean return")
     ax.legend(fontsize=9, frameon=False)

@@ -64,7 +64,7 @@ def test_two_agents_are_compared(capsys):
     PPO("MlpPolicy", "CartPole-v1", seed=0).save("untrained.zip")
     both = saved_by("compare", "untrained.zip", *CARTPOLE, *QUICK, "--env-arg", "max_episode_steps=30")
     assert both.names == ("untrained", "cartpole_ppo") and "untrained and cartpole_ppo" in capsys.readouterr().out
-    assert both.difference("cartpole_ppo", "untrained").full_value > 3
+    assert both.difference("cartpole_ppo", "untrained").significant().any()
 
 
 def test_ctrl_c_prints_and_writes_the_answer_so_far(monkeypatch, capsys):
