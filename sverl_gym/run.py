@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -127,6 +127,12 @@ class Run:
             raise OutOfTime
         if self._progress and now > self._shown_at + 0.25:
             self._show()
+
+    def in_time[T](self, items: Iterable[T]) -> Iterator[T]:
+        """The items, with a `check` before each."""
+        for item in items:
+            self.check()
+            yield item
 
     def fit_in[T](
         self, attempt: Callable[[int | None], T], asked: int | None, label: str, parts: float = 1

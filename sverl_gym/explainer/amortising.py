@@ -1,6 +1,7 @@
 """Training a network on an explanation's own games, in growing rounds, until it is good enough or the time is up."""
 
 import time
+from bisect import bisect_right
 from dataclasses import astuple, replace
 
 import numpy as np
@@ -28,6 +29,7 @@ from sverl_gym.run import OutOfTime, current_run
 DEFAULT_TOLERANCE = 0.05
 _DEPTH, _EPOCHS = 3, 12
 _GROWTH, _LEAST_GROWTH, _SPARE_TIME = 6, 1.25, 0.9
+_UPDATE_SECONDS = 0.004
 _LEARNED_BY_HEART = 1024
 _WIDEST_INPUT = 256
 _KEPT_STATES, _EVIDENCE_NUMBERS = 4096, 2**15
@@ -61,45 +63,70 @@ class _Pupil:
         self.asks_agent = own and repeatable and not problem.has_masks
         self.labels: list[Labels] = []
         self.inputs: list[np.ndarray] = []
+        self.blank: Amortised | None = None
+        self.lessons, self.lesson_seconds, self.update_seconds = 0, 0.0, _UPDATE_SECONDS
 
     def study(self, states_in_time: int | None) -> Amortised:
         """The clock only picks the number of lessons, so the `budget` that it reports repeats the network."""
-        teacher, run, question = self.teacher, current_run(), self.question
+        teacher, question = self.teacher, self.question
         most = max(round(question.budget / teacher.lesson_cost), 1) if question.budget else teacher.most_lessons
-        most = wanted = min(most, teacher.most_lessons) if teacher.name == "exact" else most
-        exam, fast, done, size = teacher.exam(), None, 0, min(teacher.first_lessons, most)
-        while size > done:
+        most = min(most, teacher.most_lessons) if teacher.name == "exact" else most
+        exam = teacher.exam()
+        self._take(min(teacher.first_lessons, most))
+        fast, learned, cut_short = self._examined(self._learn(), exam), self.lessons, False
+        while learned < most and not (
+            question.tolerance and fast.error <= question.tolerance and not self._by_heart_exactly
+        ):
+            # A round that would leave too little time for a much larger one is made the last.
+            goal = _GROWTH * learned if self._in_time(most) > 3 * _GROWTH * learned else most
             try:
-                began = time.perf_counter()
-                self.labels += teacher.lessons(done, size)
-                labelled = time.perf_counter()
-                fast = self._examined(self._learn(fast, size), exam)
+                while (
+                    target := min(goal, 2 * self.lessons, self._in_time(most))
+                ) > 1.03 * self.lessons or self.lessons < target == goal:
+                    self._take(target)
+                cut_short = self.lessons < goal
+                if cut_short and self.lessons < _LEAST_GROWTH * learned:
+                    break
+                fast, learned = self._examined(self._learn(), exam), self.lessons
             except OutOfTime:
-                if fast is None:
-                    raise
-                most = done
+                cut_short = True
+            if cut_short:
                 break
-            labelling, learning = (labelled - began) / (size - done), (time.perf_counter() - labelled) / size
-            if (
-                question.tolerance
-                and fast.error <= question.tolerance
-                and not (teacher.name == "exact" and self._by_heart)
-            ):
-                done = most = wanted = size
-                break
-            in_time = (_SPARE_TIME * run.seconds_left + labelling * size) / (labelling + learning)
-            if in_time < min(_GROWTH * size, most):
-                most = int(in_time) if in_time >= _LEAST_GROWTH * size else size
-            run.later_seconds = max(min(most, in_time) - _GROWTH * size, 0) * (labelling + learning)
-            done, size = size, min(_GROWTH * size, most)
-        assert fast
         sizes = {"n_states": states_in_time} if states_in_time else {}
-        sizes["budget"] = round(done * teacher.lesson_cost)
-        notes = [stopped_note(sizes)] * (most < wanted or bool(states_in_time)) + [_ALL_NOISE] * (fast.error == np.inf)
+        sizes["budget"] = round(learned * teacher.lesson_cost)
+        notes = [stopped_note(sizes)] * (cut_short or bool(states_in_time)) + [_ALL_NOISE] * (fast.error == np.inf)
         return replace(fast, settings={**fast.settings, **sizes}, notes=tuple(notes))
 
-    def _learn(self, before: Amortised | None, lessons: int) -> Amortised:
-        fast = before or self._blank()
+    def _take(self, lessons: int) -> None:
+        began = time.perf_counter()
+        self.labels += self.teacher.lessons(self.lessons, lessons)
+        self.lesson_seconds, self.lessons = (time.perf_counter() - began) / (lessons - self.lessons), lessons
+
+    def _in_time(self, most: int) -> int:
+        """How many lessons there is time to take and to learn from. It also tells the progress bar."""
+        run, each = current_run(), sum(len(labels.rows) for labels in self.labels) / self.lessons
+
+        def seconds(lessons: int) -> float:
+            return self.lesson_seconds * (lessons - self.lessons) + self.update_seconds * self._updates(each * lessons)
+
+        lessons = bisect_right(range(most + 1), _SPARE_TIME * run.seconds_left, lo=self.lessons + 1, key=seconds) - 1
+        run.later_seconds = max(seconds(lessons) - self.lesson_seconds * self.lessons, 0)
+        return lessons
+
+    def _updates(self, states: float) -> int:
+        return int(
+            max(_EPOCHS * states / training.BATCH, (48 if self.teacher.name == "exact" else 6) * np.sqrt(states))
+        )
+
+    @property
+    def _by_heart_exactly(self) -> bool:
+        """Whether going on costs little, and leaves no error at all."""
+        return (
+            self.teacher.name == "exact" and self.teacher.most_lessons * self.teacher.lesson_cost <= _LEARNED_BY_HEART
+        )
+
+    def _learn(self) -> Amortised:
+        fast = self.blank = self.blank or self._blank()
         self.inputs += [self._encode(fast, labels.rows) for labels in self.labels[len(self.inputs) :]]
         inputs, tables = np.concatenate(self.inputs), np.concatenate([labels.tables for labels in self.labels])
         kept = thin(np.arange(len(inputs)), _KEPT_STATES)
@@ -119,14 +146,13 @@ class _Pupil:
         varying = tuple(np.flatnonzero(self.teacher.players)[columns].tolist())
         values, total = tables[:, columns], tables[:, -1:] - tables[:, -2:-1]
         targets = np.hstack([values - total / max(len(columns), 1), total, tables[:, -1:]])
-        warm = before.regression if before and before.varying == varying and len(before.regression.layers) > 5 else None
-        regression = self._fit(warm, inputs, targets, self.problem.seed("network", lessons))
+        regression = self._fit(inputs, targets, self.problem.seed("network"))
         readings = self.problem.features.values(self.problem.units(rows[kept])).astype(np.float32)
         return replace(
             fast, regression=regression, varying=varying, base=base, inputs=inputs[kept], readings=readings, cost=cost
         )
 
-    def _fit(self, model: Regression | None, inputs: np.ndarray, targets: np.ndarray, seed: int) -> Regression:
+    def _fit(self, inputs: np.ndarray, targets: np.ndarray, seed: int) -> Regression:
         """The values share one scale, so that the loss is their relative error. The two ends count for less."""
         spread = np.empty(targets.shape[1:])
         spread[:] = np.sqrt(targets[:, :-2].var(axis=0, dtype=float).sum() / max(targets[0, :-2].size, 1))
@@ -136,12 +162,13 @@ class _Pupil:
         if self._by_heart:
             model = training.untrained(inputs, targets, spread, 2 * len(inputs) + 32, 1, seed)
             return training.solve_last_layer(model, inputs, targets, 1e-10)
-        width, noisy, run = 128 if len(spread) <= 64 else 256, self.teacher.name != "exact", current_run()
-        model = model or training.untrained(inputs, targets, spread, width, _DEPTH, seed)
-        updates = int(max(_EPOCHS * len(inputs) / training.BATCH, (6 if noisy else 48) * np.sqrt(len(inputs))))
-        run.stage("Training", 0.003)
+        run, updates, noisy = current_run(), self._updates(len(inputs)), self.teacher.name != "exact"
+        model = training.untrained(inputs, targets, spread, 128 if len(spread) <= 64 else 256, _DEPTH, seed)
+        run.stage("Training", self.update_seconds)
         run.expect(updates)
+        run.later_seconds, began = max(run.later_seconds - updates * self.update_seconds, 0), time.perf_counter()
         model = training.train(model, inputs, targets, updates, noisy, seed, self.problem.options.device)
+        self.update_seconds = (time.perf_counter() - began) / updates
         run.advance(updates)
         return model
 

@@ -8,6 +8,7 @@ from scipy import sparse
 
 from sverl_gym.equations import Excursions, local_returns, restrict_to_legal, unlimited_returns
 from sverl_gym.errors import InputError, ModelError
+from sverl_gym.run import current_run
 from sverl_gym.tabular.chains import MOST_SWEEPS, Chain, sweeps
 from sverl_gym.tabular.model import Growing, Model, too_large
 from sverl_gym.tabular.regions import Region, explore
@@ -63,7 +64,7 @@ class Behaviour:
 
     def ask(self, method: Callable[..., np.ndarray], states: np.ndarray) -> np.ndarray:
         """Call a method of the policy on states, each with its own mask."""
-        batches = np.array_split(states, 1 + len(states) // _ROWS_PER_CALL)
+        batches = current_run().in_time(np.array_split(states, 1 + len(states) // _ROWS_PER_CALL))
         return np.concatenate([method(self.model.rows[b], self.model.env_masks(b)) for b in batches]).astype(float)
 
     def probs(self, states: np.ndarray) -> np.ndarray:

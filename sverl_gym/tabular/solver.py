@@ -7,6 +7,7 @@ import numpy as np
 
 from sverl_gym.equations import require_finite
 from sverl_gym.errors import ModelError, TooLargeError
+from sverl_gym.run import current_run
 from sverl_gym.shapley import Estimate, Game, all_coalitions, exact_values
 from sverl_gym.tabular import counting
 from sverl_gym.tabular.behaviour import Behaviour
@@ -121,7 +122,7 @@ class Solver:
         return 2 if kind == "value" else (2 if kind == "q" else 1) * self._model.n_actions + 1
 
     def _explain_each(self, states: np.ndarray, kind: str, scope: Scope) -> Iterator[Estimate]:
-        games = self._games.build(states, kind, scope)
+        games = current_run().in_time(self._games.build(states, kind, scope))
         if 2**self._n * self._width(kind) <= _MOST_TABLE_CELLS:
             coalitions = all_coalitions(self._n)
             return (_enumerated(game(coalitions)) for game in games)

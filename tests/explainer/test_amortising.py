@@ -1,3 +1,6 @@
+import itertools
+import time
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -121,3 +124,14 @@ def test_an_sb3_agent_goes_into_the_graph(algorithm, env, kind):
 def test_what_cannot_be_amortised():
     with pytest.raises(sv.InputError, match="scope='local'"):
         sv.Explainer(SignReader(), Signals(), **QUICK).amortise("performance", scope="global")
+
+
+def test_the_budget_that_a_time_limit_picks_repeats_the_network(monkeypatch):
+    explainer, clock = sv.Explainer(Linear(), Dials(), **QUICK), itertools.count(step=0.002)
+    explainer.fitted  # noqa: B018
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "perf_counter", lambda: next(clock))
+        hurried = explainer.amortise(max_seconds=3.2, tolerance=0)
+    assert "max_seconds" in hurried.notes[0] and hurried.cost["seconds"] < 3.2 and hurried.cost["states"] > 4096
+    again = explainer.amortise(budget=hurried.settings["budget"], tolerance=0)
+    np.testing.assert_array_equal(again(dials(9)), hurried(dials(9)))
