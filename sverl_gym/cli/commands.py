@@ -72,13 +72,9 @@ def compare(arguments: Namespace) -> None:
     names = names if len(set(names)) == len(names) else list(map(str, files))
     names = names if len(set(names)) == len(names) else [f"{name} ({place})" for place, name in enumerate(names, 1)]
     agents = {name: _agent_and_env(arguments, model) for name, model in zip(names, arguments.model, strict=True)}
-    states = (
-        [] if arguments.state is None else [normalized(parse_state(arguments.state), env) for _, env in agents.values()]
-    )
-    if any(repr(state) != repr(states[0]) for state in states):
-        raise InputError("The agents have different normalisers, so they cannot be shown one --state. Leave it out.")
+    state = None if arguments.state is None else normalized(parse_state(arguments.state), agents[names[0]][1])
     options = _given(arguments, _EXPLAINER_OPTIONS | _QUESTION_OPTIONS)
-    outputs.show(sv.compare(agents, None, *states[:1], **options), paths)
+    outputs.show(sv.compare(agents, None, state, **options), paths)
 
 
 def check(arguments: Namespace) -> None:

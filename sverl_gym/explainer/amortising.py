@@ -12,10 +12,10 @@ from sverl_gym.errors import InputError
 from sverl_gym.explainer import training
 from sverl_gym.explainer.answers import action_space_kind, is_scalar
 from sverl_gym.explainer.exact import ExactMode
+from sverl_gym.explainer.examples import ExactExamples, Examples, SampledExamples, Validation
 from sverl_gym.explainer.options import Question
 from sverl_gym.explainer.problem import Problem
 from sverl_gym.explainer.sampled import SampledMode
-from sverl_gym.explainer.teaching import ExactTeacher, Exam, SampledTeacher, Teacher
 from sverl_gym.features.layout import row_bytes
 from sverl_gym.games.labels import Labels
 from sverl_gym.results import Amortised
@@ -25,12 +25,13 @@ from sverl_gym.results.regression import Regression
 from sverl_gym.results.spaces import SavedSpace
 from sverl_gym.results.wording import stopped_note
 from sverl_gym.run import OutOfTime, current_run
+from sverl_gym.shapley.estimates import mean_and_error
 
 DEFAULT_TOLERANCE = 0.05
 _DEPTH, _EPOCHS = 3, 12
 _GROWTH, _LEAST_GROWTH, _SPARE_TIME = 6, 1.25, 0.9
 _UPDATE_SECONDS = 0.004
-_LEARNED_BY_HEART = 1024
+_MOST_INTERPOLATED = 1024
 _WIDEST_INPUT = 256
 _KEPT_STATES, _EVIDENCE_NUMBERS = 4096, 2**15
 _ALL_NOISE = "The direct values were too small or too noisy to measure the network against. Try a larger `scope`."
@@ -45,84 +46,83 @@ def amortise(exact: ExactMode, sampled: SampledMode, question: Question) -> Amor
         raise InputError("This agent has a memory, so its values are no function of the observation. Use `explain`.")
 
     def from_samples() -> Amortised:
-        teacher = SampledTeacher(sampled, question)
-        return _Pupil(problem, question, teacher, sampled.fits.repeatable).study(sampled.fits.states_in_time)
+        examples = SampledExamples(sampled, question)
+        return _Trainer(problem, question, examples, sampled.fits.repeatable).train(sampled.fits.states_in_time)
 
     fast = exact.or_else(
-        lambda: _Pupil(problem, question, ExactTeacher(exact, question), True).study(None), from_samples
+        lambda: _Trainer(problem, question, ExactExamples(exact, question), True).train(None), from_samples
     )
     fast = replace(fast, cost={**fast.cost, "seconds": time.perf_counter() - began})
     return fast.for_agent(problem.policy, problem.subject.agent)
 
 
-class _Pupil:
-    def __init__(self, problem: Problem, question: Question, teacher: Teacher, repeatable: bool) -> None:
-        self.problem, self.question, self.teacher = problem, question, teacher
+class _Trainer:
+    def __init__(self, problem: Problem, question: Question, examples: Examples, repeatable: bool) -> None:
+        self.problem, self.question, self.examples = problem, question, examples
         policy, kind = problem.policy, question.kind
         own = {"policy": True, "value": policy.has_value, "q": policy.has_q}.get(kind, False)
         self.asks_agent = own and repeatable and not problem.has_masks
         self.labels: list[Labels] = []
         self.inputs: list[np.ndarray] = []
         self.blank: Amortised | None = None
-        self.lessons, self.lesson_seconds, self.update_seconds = 0, 0.0, _UPDATE_SECONDS
+        self.batches, self.batch_seconds, self.update_seconds = 0, 0.0, _UPDATE_SECONDS
 
-    def study(self, states_in_time: int | None) -> Amortised:
-        """The clock only picks the number of lessons, so the `budget` that it reports repeats the network."""
-        teacher, question = self.teacher, self.question
-        most = max(round(question.budget / teacher.lesson_cost), 1) if question.budget else teacher.most_lessons
-        most = min(most, teacher.most_lessons) if teacher.name == "exact" else most
-        exam = teacher.exam()
-        self._take(min(teacher.first_lessons, most))
-        fast, learned, cut_short = self._examined(self._learn(), exam), self.lessons, False
-        while learned < most and not (
-            question.tolerance and fast.error <= question.tolerance and not self._by_heart_exactly
-        ):
+    def train(self, states_in_time: int | None) -> Amortised:
+        """The clock only picks the number of batches, so the `budget` that it reports repeats the network."""
+        examples, question = self.examples, self.question
+        most = max(round(question.budget / examples.batch_cost), 1) if question.budget else examples.most_batches
+        most = min(most, examples.most_batches) if examples.name == "exact" else most
+        validation = examples.validation()
+        self._take(min(examples.first_batches, most))
+        fast, learned, cut_short = self._validated(self._learn(), validation), self.batches, False
+        while learned < most and not (question.tolerance and fast.error <= question.tolerance and not self._ends_exact):
             # A round that would leave too little time for a much larger one is made the last.
             goal = _GROWTH * learned if self._in_time(most) > 3 * _GROWTH * learned else most
             try:
                 while (
-                    target := min(goal, 2 * self.lessons, self._in_time(most))
-                ) > 1.03 * self.lessons or self.lessons < target == goal:
+                    target := min(goal, 2 * self.batches, self._in_time(most))
+                ) > 1.03 * self.batches or self.batches < target == goal:
                     self._take(target)
-                cut_short = self.lessons < goal
-                if cut_short and self.lessons < _LEAST_GROWTH * learned:
+                cut_short = self.batches < goal
+                if cut_short and self.batches < _LEAST_GROWTH * learned:
                     break
-                fast, learned = self._examined(self._learn(), exam), self.lessons
+                fast, learned = self._validated(self._learn(), validation), self.batches
             except OutOfTime:
                 cut_short = True
             if cut_short:
                 break
         sizes = {"n_states": states_in_time} if states_in_time else {}
-        sizes["budget"] = round(learned * teacher.lesson_cost)
+        sizes["budget"] = round(learned * examples.batch_cost)
         notes = [stopped_note(sizes)] * (cut_short or bool(states_in_time)) + [_ALL_NOISE] * (fast.error == np.inf)
         return replace(fast, settings={**fast.settings, **sizes}, notes=tuple(notes))
 
-    def _take(self, lessons: int) -> None:
+    def _take(self, batches: int) -> None:
         began = time.perf_counter()
-        self.labels += self.teacher.lessons(self.lessons, lessons)
-        self.lesson_seconds, self.lessons = (time.perf_counter() - began) / (lessons - self.lessons), lessons
+        self.labels += self.examples.batches(self.batches, batches)
+        self.batch_seconds, self.batches = (time.perf_counter() - began) / (batches - self.batches), batches
 
     def _in_time(self, most: int) -> int:
-        """How many lessons there is time to take and to learn from. It also tells the progress bar."""
-        run, each = current_run(), sum(len(labels.rows) for labels in self.labels) / self.lessons
+        """How many batches there is time to take and to learn from. It also tells the progress bar."""
+        run, each = current_run(), sum(len(labels.rows) for labels in self.labels) / self.batches
 
-        def seconds(lessons: int) -> float:
-            return self.lesson_seconds * (lessons - self.lessons) + self.update_seconds * self._updates(each * lessons)
+        def seconds(batches: int) -> float:
+            return self.batch_seconds * (batches - self.batches) + self.update_seconds * self._updates(each * batches)
 
-        lessons = bisect_right(range(most + 1), _SPARE_TIME * run.seconds_left, lo=self.lessons + 1, key=seconds) - 1
-        run.later_seconds = max(seconds(lessons) - self.lesson_seconds * self.lessons, 0)
-        return lessons
+        batches = bisect_right(range(most + 1), _SPARE_TIME * run.seconds_left, lo=self.batches + 1, key=seconds) - 1
+        run.later_seconds = max(seconds(batches) - self.batch_seconds * self.batches, 0)
+        return batches
 
     def _updates(self, states: float) -> int:
         return int(
-            max(_EPOCHS * states / training.BATCH, (48 if self.teacher.name == "exact" else 6) * np.sqrt(states))
+            max(_EPOCHS * states / training.BATCH, (48 if self.examples.name == "exact" else 6) * np.sqrt(states))
         )
 
     @property
-    def _by_heart_exactly(self) -> bool:
+    def _ends_exact(self) -> bool:
         """Whether going on costs little, and leaves no error at all."""
         return (
-            self.teacher.name == "exact" and self.teacher.most_lessons * self.teacher.lesson_cost <= _LEARNED_BY_HEART
+            self.examples.name == "exact"
+            and self.examples.most_batches * self.examples.batch_cost <= _MOST_INTERPOLATED
         )
 
     def _learn(self) -> Amortised:
@@ -132,18 +132,18 @@ class _Pupil:
         kept = thin(np.arange(len(inputs)), _KEPT_STATES)
         base = tables[:, -2].mean(axis=0, dtype=float) if self._has_one_base else None
         rows, cost = np.concatenate([labels.rows for labels in self.labels]), {"states": len(inputs)}
-        if self.teacher.recurring:
+        if self.examples.recurring:
             _, firsts, which, counts = np.unique(row_bytes(rows), True, True, True)
-            if len(firsts) <= _LEARNED_BY_HEART:
+            if len(firsts) <= _MOST_INTERPOLATED:
                 tables = (
                     np.add.reduceat(tables[which.argsort()], counts.cumsum() - counts, dtype=float)
                     / counts[:, None, None]
                 )
                 rows, inputs, kept = rows[firsts], inputs[firsts], np.arange(len(firsts))
-        self._by_heart = self.teacher.recurring and len(inputs) <= _LEARNED_BY_HEART
-        # An exact teacher's features are all players. Those that it never credits get exactly zero.
-        columns = np.flatnonzero(tables[:, :-2].any(axis=(0, 2)) | (self.teacher.name != "exact"))
-        varying = tuple(np.flatnonzero(self.teacher.players)[columns].tolist())
+        self._interpolates = self.examples.recurring and len(inputs) <= _MOST_INTERPOLATED
+        # In exact mode all features are players. Those that are never credited get exactly zero.
+        columns = np.flatnonzero(tables[:, :-2].any(axis=(0, 2)) | (self.examples.name != "exact"))
+        varying = tuple(np.flatnonzero(self.examples.players)[columns].tolist())
         values, total = tables[:, columns], tables[:, -1:] - tables[:, -2:-1]
         targets = np.hstack([values - total / max(len(columns), 1), total, tables[:, -1:]])
         regression = self._fit(inputs, targets, self.problem.seed("network"))
@@ -153,16 +153,16 @@ class _Pupil:
         )
 
     def _fit(self, inputs: np.ndarray, targets: np.ndarray, seed: int) -> Regression:
-        """The values share one scale, so that the loss is their relative error. The two ends count for less."""
+        """The values share one scale, so that the loss is their relative error. Their sum and v(all) count for less."""
         spread = np.empty(targets.shape[1:])
         spread[:] = np.sqrt(targets[:, :-2].var(axis=0, dtype=float).sum() / max(targets[0, :-2].size, 1))
         spread[-2:] = np.maximum(spread[-2:], targets[:, -2:].std(axis=0, dtype=float)) * [[1], [2]]
         spread[-2:] *= np.array([[not (self.asks_agent and self._has_one_base)], [not self.asks_agent]])
         targets, spread = targets.reshape(len(targets), -1), spread.ravel()
-        if self._by_heart:
+        if self._interpolates:
             model = training.untrained(inputs, targets, spread, 2 * len(inputs) + 32, 1, seed)
             return training.solve_last_layer(model, inputs, targets, 1e-10)
-        run, updates, noisy = current_run(), self._updates(len(inputs)), self.teacher.name != "exact"
+        run, updates, noisy = current_run(), self._updates(len(inputs)), self.examples.name != "exact"
         model = training.untrained(inputs, targets, spread, 128 if len(spread) <= 64 else 256, _DEPTH, seed)
         run.stage("Training", self.update_seconds)
         run.expect(updates)
@@ -208,29 +208,36 @@ class _Pupil:
                 "gamma": problem.options.gamma,
                 "horizon": problem.options.horizon,
                 "action_space": action_space_kind(actions),
-                "labels": self.teacher.name,
+                "labels": self.examples.name,
             },
         )
         if not self.asks_agent:
             return fast
         return replace(fast, agent_input=replace(given, outputs=fast.for_agent(problem.policy, None).ask(some)))
 
-    def _examined(self, fast: Amortised, exam: Exam) -> Amortised:
+    def _validated(self, fast: Amortised, validation: Validation) -> Amortised:
         """The network with its errors on the held-out states."""
-        inputs, rows = self._encode(fast, exam.rows), np.append(self.teacher.players, [True, True])
-        errors = np.zeros_like(fast.errors)
-        misses = _products(exam.tables - fast.table(inputs)[:, rows])
-        errors[0, rows] = np.sqrt(np.maximum(misses.mean(axis=0), 0))
-        if exam.shifts is not None:
-            errors[1, rows] = np.sqrt(np.maximum(_products(exam.shifts).mean(axis=0), 0))
-        sizes, misses = (squares[:, :-2].sum(axis=(1, 2)) for squares in (_products(exam.tables), misses))
-        # Noise hides a small error, so it is given as no less than could be told from none.
-        missed = max(misses.mean(), misses.std() / np.sqrt(len(misses)) * (len(exam.tables) > 1))
-        measurable = sizes.mean() > 2 * sizes.std() / np.sqrt(len(sizes)) or (len(exam.tables) == 1 and sizes.any())
+        inputs, rows = self._encode(fast, validation.rows), np.append(self.examples.players, [True, True])
+        errors, noisy = np.zeros_like(fast.errors), len(validation.tables) > 1
+        misses = _products(validation.tables - fast.table(inputs)[:, rows])
+        errors[0, rows] = np.sqrt(_measurable(misses, noisy))
+        if validation.shifts is not None:
+            errors[1, rows] = np.sqrt(np.maximum(_products(validation.shifts).mean(axis=0), 0))
+        sizes, misses = (squares[:, :-2].sum(axis=(1, 2)) for squares in (_products(validation.tables), misses))
+        missed = _measurable(misses, noisy)
+        measurable = sizes.mean() > 2 * sizes.std() / np.sqrt(len(sizes)) or (
+            len(validation.tables) == 1 and sizes.any()
+        )
         error = np.sqrt(missed / sizes.mean()) if measurable else np.inf if missed > 1e-18 else 0.0
         distances = fast.distances(inputs)
-        reach = 1e-6 + (0 if self._by_heart else np.quantile(np.where(np.isinf(distances), 0, distances), 0.99))
+        reach = 1e-6 + (0 if self._interpolates else np.quantile(np.where(np.isinf(distances), 0, distances), 0.99))
         return replace(fast, error=float(error), errors=errors, reach=float(reach))
+
+
+def _measurable(squares: np.ndarray, noisy: bool) -> np.ndarray:
+    """The mean over states. Noise hides a small error, so it is given as no less than could be told from none."""
+    mean, error = mean_and_error(squares)
+    return np.maximum(mean, error * noisy)
 
 
 def _products(repeats: np.ndarray) -> np.ndarray:

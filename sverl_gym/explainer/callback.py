@@ -15,6 +15,7 @@ from sverl_gym.explainer.locating import Locator
 from sverl_gym.explainer.options import AllOptions, Options, Question, read_count
 from sverl_gym.explainer.problem import Problem
 from sverl_gym.explainer.sampled import SampledMode
+from sverl_gym.explainer.typical_states import require_sizes
 from sverl_gym.randomness import private_globals
 from sverl_gym.results import Comparison, Explanation
 from sverl_gym.rollouts.world import World
@@ -45,7 +46,7 @@ class ExplainCallback(BaseCallback):
             replace(Question.read(False, **asked), effort=_EFFORT),
             self._options.seconds(asked),
         )
-        self.history = Comparison((), ())
+        self.history = Comparison((), (), over_training=True)
         """The explanations so far, by training step."""
         self.errors: dict[int, Exception] = {}
         self._known: tuple[World, float] | None = None
@@ -54,13 +55,15 @@ class ExplainCallback(BaseCallback):
     def _on_training_start(self) -> None:
         self._last = self.num_timesteps
         if self.history.names and self.num_timesteps < int(self.history.names[-1]):  # the count has been reset
-            self.history, self._known = Comparison((), ()), None
+            self.history, self._known = Comparison((), (), over_training=True), None
 
     def _on_step(self) -> bool:
         step = self.num_timesteps
         if step // self.every > self._last // self.every:
             try:
-                self.history = Comparison((*self.history.names, step), (*self.history.explanations, self._explain()))
+                self.history = Comparison(
+                    (*self.history.names, step), (*self.history.explanations, require_sizes(self._explain())), True
+                )
                 self._log(step)
             except Exception as error:  # whatever went wrong, the training is worth more
                 self.errors[step] = error
@@ -93,6 +96,7 @@ class ExplainCallback(BaseCallback):
         if any(isinstance(output, TensorBoardOutputFormat) for output in self.logger.output_formats):
             figure = Figure(plots.figure(history), close=False)
             self.logger.record("sverl/history", figure, exclude=(*_NOT_ON_SCREEN, "json", "csv"))
+        self.logger.record("time/total_timesteps", step, exclude="tensorboard")
         self.logger.dump(step)
         if self.verbose:
             print(history.explanations[-1])

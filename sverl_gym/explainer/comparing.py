@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, Unpack
 
+import numpy as np
+
 from sverl_gym.errors import InputError
 from sverl_gym.explainer.explainer import Explainer, split_options
 from sverl_gym.explainer.options import AllOptions, Options
+from sverl_gym.explainer.typical_states import require_sizes
 from sverl_gym.results import Comparison
 from sverl_gym.run import Run
 
@@ -36,9 +39,16 @@ def compare(agents: Mapping[str, Any], env: Any = None, state: Any = None, **opt
             f"{first!r} and {odd!r} see different features ({len(names)} and {len(explainers[odd].feature_names)}), so "
             "their values cannot be set side by side. Name or group them alike with features=."
         )
+    units = [np.array([one._problem.units.scale, one._problem.units.offset]) for one in explainers.values()]
+    if (state is not None or checked.states is not None) and not all(np.array_equal(one, units[0]) for one in units):
+        raise InputError(
+            "The agents' envs normalise differently, so the same observation would be a different state to each. "
+            "Leave out the state and states=, to compare them overall."
+        )
     results = []
     with Run(checked.seconds(asked)).active() as run:
         for name in agents:
             seconds, run.parts_left = max(run.seconds_left / len(explainers), 1e-9), len(explainers) - 1
             results.append(explainers.pop(name).explain(state, **{**asked, "max_seconds": seconds}))
+            require_sizes(results[-1])
     return Comparison(tuple(agents), tuple(results))

@@ -3,7 +3,6 @@
 import itertools
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,13 +15,13 @@ from sverl_gym.errors import TooLargeError
 from sverl_gym.explainer import training
 from sverl_gym.explainer.problem import Problem
 from sverl_gym.features.layout import row_bytes
-from sverl_gym.games.setting import ROLLING_OUT
 from sverl_gym.policy.policy import Actor
 from sverl_gym.randomness import derive_seed, private_globals
 from sverl_gym.results import CurvePoint, Filler, Rejection, Selection
 from sverl_gym.results.reader import Reader
 from sverl_gym.results.regression import Regression
 from sverl_gym.results.wording import alike_note
+from sverl_gym.rollouts.acting import View
 from sverl_gym.rollouts.occupancy import Episodes, play_episodes
 from sverl_gym.rollouts.world import World
 from sverl_gym.run import OutOfTime, current_run
@@ -32,13 +31,15 @@ from sverl_gym.workers import one_thread
 _OWN_STATES, _REACHED_STATES, _RANKING_STATES = 30_000, 60_000, 6000
 _WIDTH, _DEPTH, _UPDATES = 128, 2, 1000
 _TRIAL_WORK, _CONFIRMING_WORK = 3e5, 1.2e6
+_FITTING_SECONDS = 2.0
 _ATTEMPTS, _CANDIDATES = 3, 2
 _CONFIDENCE = 1.5
 """A set is confirmed once its mean return clears the target by this many standard errors."""
-_SEARCHING_SHARE = 0.65
+_COLLECTING_SHARE, _SEARCHING_SHARE = 0.1, 0.65
 _CUT_SHORT = (
     "`max_seconds` ended the search early, so a smaller set may do. With more time, the same call gets further."
 )
+_FEW_EPISODES = "`max_seconds` set the number of episodes that confirm the choice."
 
 
 @dataclass(frozen=True)
@@ -54,14 +55,18 @@ class _Tried:
         return self.reached.nbytes + sum(layer.nbytes for layer in self.filler.regression.layers)
 
 
-class Stand:
+class FillerRunner:
     """Plays whole episodes behind fillers. The same `label` gives the same episodes, so returns can be paired."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.reader = problem, Reader.of(problem.features, problem.units)
-        self.states = thin(
-            problem.occupancy.at_least(min(_OWN_STATES, problem.occupancy.most_states)).rows, _OWN_STATES
+        occupancy = problem.occupancy
+        in_time = _COLLECTING_SHARE * current_run().seconds_left / occupancy.step_seconds
+        episodes = occupancy.at_least(
+            int(min(problem.options.n_states or _OWN_STATES, occupancy.most_states, in_time)) + 1
         )
+        self.own = View(episodes.rows, episodes.masks)[thin(np.arange(len(episodes.rows)), _OWN_STATES)]
+        self.states = self.own.rows
 
     def count(self, work: float, fewest: int, most: int) -> int:
         return int(np.clip(self.problem.world.steps(work) / self.problem.occupancy.mean_length, fewest, most))
@@ -81,14 +86,11 @@ class Stand:
         return np.concatenate(found).reshape(len(fillers), -1)
 
     def map(self, function: Callable, tasks: list, episodes: int, fits: int) -> list:
-        problem, run = self.problem, current_run()
-        steps = episodes * problem.occupancy.mean_length + fits * 3 / problem.occupancy.step_seconds
-        run.stage(ROLLING_OUT, problem.occupancy.step_seconds)
-        run.expect(steps)
-        shared, seconds = [problem.shared_world], steps * run.seconds_each
-        return problem.workers.map(
-            function, shared, tasks, seconds=seconds, units=lambda _: steps / len(tasks), keys=tasks
-        )
+        """It expects nothing, so that work goes on until the deadline and is not turned away on a guess."""
+        problem = self.problem
+        seconds = episodes * problem.occupancy.mean_length * problem.occupancy.step_seconds + fits * _FITTING_SECONDS
+        current_run().stage("Trying fillers", 0.0)
+        return problem.workers.map(function, [problem.shared_world], tasks, seconds=seconds, keys=tasks)
 
 
 def select(problem: Problem, keep: float, episodes: int | None) -> Selection:
@@ -97,7 +99,7 @@ def select(problem: Problem, keep: float, episodes: int | None) -> Selection:
             f"A learned filler takes up to {MOST_MODELLED_COLUMNS:,} columns, and this observation has "
             f"{problem.layout.n_columns:,}. Use fill='drawn'."
         )
-    search, notes = _Search(Stand(problem), keep, episodes), list[str]()
+    search, notes = _Search(FillerRunner(problem), keep, episodes), list[str]()
     try:
         with current_run().limited(_SEARCHING_SHARE):
             search.run()
@@ -109,48 +111,62 @@ def select(problem: Problem, keep: float, episodes: int | None) -> Selection:
 class _Search:
     """`path` holds ever smaller sets that seemed to do, and `failed` the best try at the next size."""
 
-    def __init__(self, stand: Stand, keep: float, episodes: int | None) -> None:
-        self.stand, self.problem, self.keep = stand, stand.problem, keep
-        self.episodes = episodes or stand.count(_TRIAL_WORK, 12, 400)
+    def __init__(self, runner: FillerRunner, keep: float, episodes: int | None) -> None:
+        self.runner, self.problem, self.keep = runner, runner.problem, keep
+        self.episodes = episodes or runner.count(_TRIAL_WORK, 12, 400)
         self.path: list[_Tried] = []
         self.failed: _Tried | None = None
-        self.reached = stand.states[:0]
+        self.reached = runner.states[:0]
 
     def run(self) -> None:
-        stand, features, n = self.stand, self.problem.features, len(self.problem.features)
-        self.seeds = stand.seeds(self.episodes, "search")
-        self.none, self.full = stand.returns([stand.constant(np.zeros(n, bool)), None], self.seeds)
-        kept, stride = np.ones(n, bool), max(n // 8, 1)
-        varies = np.bincount(features.owner, np.ptp(stand.states, axis=0) > 0) > 0
-        if not varies.all() and self._accept([varies]):
-            kept = varies
+        runner, features, n = self.runner, self.problem.features, len(self.problem.features)
+        self.seeds = runner.seeds(self.episodes, "search")
+        self.none, self.full = runner.returns([runner.constant(np.zeros(n, bool)), None], self.seeds)
+        kept, stride, run = np.ones(n, bool), max(n // 8, 1), current_run()
+        run.later_seconds = 3 * n * _FITTING_SECONDS
         while kept.any():
-            order, stride = self._most_predictable(kept), min(stride, max(kept.sum() // 4, 1))
-            options = [order[:stride]] if stride > 1 else order[: 2 * _CANDIDATES, None]
+            changes = self._changes(kept)
+            order, unread = np.array(sorted(changes, key=changes.__getitem__)), list(changes.values()).count(0)
+            size = max(min(stride, kept.sum() // 4), 1 if self.failed else unread, 1)
+            options = [order[:size]] if size > 1 else order[: 2 * _CANDIDATES, None]
             sets = [kept & ~np.isin(np.arange(n), dropped) for dropped in options]
-            if any(self._accept(sets[first : first + _CANDIDATES]) for first in range(0, len(sets), _CANDIDATES)):
+            groups = (sets[first : first + _CANDIDATES] for first in range(0, len(sets), _CANDIDATES))
+            if self._accept_quickly(sets[0]) or any(map(self._accept, groups)):
                 kept, self.failed = features.coalition(self.path[-1].filler.hidden), None
-            elif stride == 1:
+            elif size == 1:
                 return
             else:
-                stride //= 2
-            current_run().later_seconds = (
-                0.5 * kept.sum() * (time.perf_counter() - current_run().began) / (n + 1 - kept.sum())
-            )
+                stride = size // 2
+            run.later_seconds = (time.perf_counter() - run.began) * (0.3 + 0.5 * kept.sum() / (n + 1 - kept.sum()))
+
+    def _accept_quickly(self, kept: np.ndarray) -> bool:
+        """Try the mean, and then a fit in closed form. Either must lose far less than it may."""
+        for filler in (self.runner.constant(kept), self._quick_fit(kept)):
+            (returns,) = self.runner.returns([filler], self.seeds)
+            margin, error = margin_over_target(self.none, returns, self.full, 1 - (1 - self.keep) / 2)
+            if margin >= error - 1e-9 * np.abs(self.full).max():
+                self.path.append(_Tried(filler, returns, self.reached[:0]))
+                return True
+        return False
+
+    def _quick_fit(self, kept: np.ndarray) -> Filler:
+        rows = thin(np.vstack([self.runner.states, self.reached]), _RANKING_STATES)
+        blank = blank_filler(self.runner.reader, rows, kept, 0, depth=1)
+        inputs, targets = rows[:, ~blank.hidden_columns], rows[:, blank.hidden_columns]
+        return replace(blank, regression=training.solve_last_layer(blank.regression, inputs, targets, 1e-4))
 
     def _accept(self, sets: list[np.ndarray]) -> bool:
         """Fit and play a filler for each set, and refit on the states reached until one does well enough."""
         starts: list[np.ndarray | Filler] = list(sets)
         for attempt in range(_ATTEMPTS):
-            states, device = np.vstack([self.stand.states, self.reached]), self.problem.options.device
+            states, device = np.vstack([self.runner.states, self.reached]), self.problem.options.device
             seed = self.problem.seed("filler", len(self.path), attempt)
             blanks = [
-                blank_filler(self.stand.reader, states, one, seed) if isinstance(one, np.ndarray) else one
+                blank_filler(self.runner.reader, states, one, seed) if isinstance(one, np.ndarray) else one
                 for one in starts
             ]
-            blanks += [] if attempt else [self.stand.constant(sets[0])]  # a guess can mislead an agent more than a mean
             tasks = [(blank, states, self.seeds, seed, device) for blank in blanks]
-            tries: list[_Tried] = self.stand.map(_fit_and_play, tasks, len(tasks) * len(self.seeds), len(tasks))
+            tries: list[_Tried] = self.runner.map(_fit_and_play, tasks, len(tasks) * len(self.seeds), len(tasks))
             self.reached = thin(np.vstack([self.reached, *(one.reached for one in tries)]), _REACHED_STATES)
             best = max(tries, key=lambda one: one.returns.mean())
             margin, error = margin_over_target(self.none, best.returns, self.full, self.keep)
@@ -161,34 +177,35 @@ class _Search:
                 self.failed = best
             if attempt and margin < -0.4 * abs(self.full.mean() - self.none.mean()):
                 break
-            starts = [one.filler for one in tries[: len(sets)]]
+            starts = [one.filler for one in tries]
         return False
 
     @one_thread()
-    def _most_predictable(self, kept: np.ndarray) -> np.ndarray:
-        """The kept features, by how little the agent's outputs change when a quick fit stands in for each as well."""
-        policy, rows = self.problem.policy, thin(np.vstack([self.stand.states, self.reached]), _RANKING_STATES)
-        tested, changes = thin(rows, 1000), {}
-        usual = policy.outputs(tested)
-        for feature in np.flatnonzero(kept).tolist():
-            current_run().check()
-            blank = blank_filler(self.stand.reader, rows, kept & (np.arange(len(kept)) != feature), 0, depth=1)
-            columns = blank.hidden_columns
-            quick = training.solve_last_layer(blank.regression, rows[:, ~columns], rows[:, columns], 1e-4)
-            changes[feature] = np.square(policy.outputs(replace(blank, regression=quick).fill(tested)) - usual).sum()
-        return np.array(sorted(changes, key=changes.__getitem__))
+    def _changes(self, kept: np.ndarray) -> dict[int, float]:
+        """For each kept feature, how much the agent's outputs change when a quick fit stands in for it too."""
+        policy, own, changes = self.problem.policy, self.runner.own, {}
+        rows = thin(np.vstack([self.runner.states, self.reached]), 1000)
+        tested = View(rows) if own.legal is None else own[thin(np.arange(len(own)), 1000)]
+        usual = policy.outputs(tested.rows, tested.legal)
+        for feature in current_run().in_time(np.flatnonzero(kept).tolist()):
+            if np.ptp(self.runner.states[:, self.problem.features.owner == feature], axis=0).any():
+                filled = self._quick_fit(kept & (np.arange(len(kept)) != feature)).fill(tested.rows)
+                changes[feature] = np.square(policy.outputs(filled, tested.legal) - usual).sum()
+            else:
+                changes[feature] = 0.0
+        return changes
 
 
 def _confirmed(search: _Search, keep: float, episodes: int | None, notes: list[str]) -> Selection:
     """The search favours sets that were lucky, so each is played on fresh episodes, from the smallest up."""
-    stand, names = search.stand, search.problem.features.names
-    nothing, seconds = stand.constant(np.zeros(len(names), bool)), stand.problem.occupancy.step_seconds
-    count = 4 * episodes if episodes else stand.count(_CONFIRMING_WORK, 48, 2000)
-    in_time = current_run().seconds_left / (6 * seconds * stand.problem.occupancy.mean_length)
+    runner, names = search.runner, search.problem.features.names
+    nothing, seconds = runner.constant(np.zeros(len(names), bool)), runner.problem.occupancy.step_seconds
+    count = 4 * episodes if episodes else runner.count(_CONFIRMING_WORK, 48, 2000)
+    in_time = current_run().seconds_left / (6 * seconds * runner.problem.occupancy.mean_length)
     if in_time < count:
-        count, notes = max(int(in_time), 4), notes or [_CUT_SHORT]
-    seeds = stand.seeds(count, "confirm")
-    none, full = stand.returns([nothing, None], seeds)
+        count, notes = max(int(in_time), 4), notes or [_FEW_EPISODES]
+    seeds = runner.seeds(count, "confirm")
+    none, full = runner.returns([nothing, None], seeds)
     target = none.mean() + keep * (full.mean() - none.mean())
     points = {tried.filler.hidden: tried.returns for tried in search.path}
     rejected = (
@@ -196,18 +213,20 @@ def _confirmed(search: _Search, keep: float, episodes: int | None, notes: list[s
         if search.failed
         else []
     )
-    filler, returns, constant = stand.constant(np.ones(len(names), bool)), full, None
-    with suppress(OutOfTime):
+    filler, returns, constant = runner.constant(np.ones(len(names), bool)), full, None
+    try:
         for tried in reversed(search.path):
-            points[tried.filler.hidden] = (found := stand.returns([tried.filler], seeds)[0])
+            points[tried.filler.hidden] = (found := runner.returns([tried.filler], seeds)[0])
             margin, error = margin_over_target(none, found, full, keep)
             if margin >= _CONFIDENCE * error - 1e-9 * np.abs(full).max():
                 filler, returns = tried.filler, found
-                constant = stand.returns([stand.constant(~np.isin(names, filler.hidden))], seeds[: max(count // 2, 2)])[
-                    0
-                ]
+                constant = runner.returns(
+                    [runner.constant(~np.isin(names, filler.hidden))], seeds[: max(count // 2, 2)]
+                )[0]
                 break
             rejected.append(_rejection(tried.filler, found, none, full, keep))
+    except OutOfTime:
+        notes = [_CUT_SHORT]
     if filler.hidden and search.problem.world.profile.leaves_to_chance(False) and not np.ptp(returns):
         notes.append(alike_note(count))
     points |= {(): full, names: none} | ({search.failed.filler.hidden: search.failed.returns} if search.failed else {})

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from sverl_gym.explainer import sizes, wider
+from sverl_gym.explainer import typical_states, wider
 from sverl_gym.explainer.answers import to_explanation
 from sverl_gym.explainer.exact import ExactMode, Method
 from sverl_gym.explainer.locating import Locator, State
@@ -23,7 +23,7 @@ def answer(
     problem, began = locator.problem, time.perf_counter()
     check_players(len(problem.features), question.estimator)
 
-    # 1. Hold the shortcuts against the plain loop, and keep the fastest that agree.
+    # 1. Check each fast way to play against an ordinary loop of reset and step, and keep the fastest that agrees.
     problem.examine(needs_env=question.kind == "performance")
     states = read()
     widens = wider.applies(question, states, locator.many)
@@ -36,7 +36,7 @@ def answer(
         result, method = exact.attempt(partial(_solved, exact, locator, states, question, began))
     if result is None:
         first = replace(question, patience=wider.PATIENCE) if widens and question.tolerance else question
-        first = sizes.leaving_room(first, problem) if cancels else first
+        first = typical_states.leaving_room(first, problem) if cancels else first
         result = _sampled(sampled, locator, states, method, first, began)
 
     # 3. Where the question as it was asked tells little, add the nearest one that tells more.
@@ -44,7 +44,7 @@ def answer(
     if not tells_little or result.diagnostics.get("stopped_by") == "max_seconds":
         return result
     if states is None:
-        result = sizes.with_typical_states(result, exact if method.name == "exact" else sampled, question)
+        result = typical_states.added(result, exact if method.name == "exact" else sampled, question)
     elif method.name == "exact":
         result = wider.solved(result, exact, states[0], question, partial(_solved, exact, locator, states, began=began))
     else:

@@ -12,7 +12,7 @@ import numpy as np
 from sverl_gym.conditionals.coding import MOST_MODELLED_COLUMNS
 from sverl_gym.errors import InputError
 from sverl_gym.explainer.exact import ExactMode
-from sverl_gym.explainer.fillers import Stand
+from sverl_gym.explainer.fillers import FillerRunner
 from sverl_gym.explainer.options import Question
 from sverl_gym.explainer.problem import Problem
 from sverl_gym.explainer.sampled import SampledMode
@@ -187,8 +187,8 @@ def with_risks(result: Selection, problem: Problem, source: Returns) -> Selectio
             returns = source.episodes(np.array([kept, np.ones_like(kept)]), *_RISK_EPISODES)
             result = replace(result, returns=returns[:, 0], full_returns=returns[:, 1])
         if result.hidden and problem.layout.n_columns <= MOST_MODELLED_COLUMNS:
-            stand = Stand(problem)
-            (returns,) = stand.returns([stand.constant(kept)], stand.seeds(stand.count(3e5, 16, 500), "constant"))
+            runner = FillerRunner(problem)
+            (returns,) = runner.returns([runner.constant(kept)], runner.seeds(runner.count(3e5, 16, 500), "constant"))
             result = replace(result, constant_fill=CurvePoint(result.kept, *mean_and_error(returns)))
     return result
 

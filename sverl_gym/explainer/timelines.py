@@ -2,7 +2,10 @@
 
 import os
 import time
+from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from numbers import Integral
 from typing import Any
 
@@ -17,18 +20,21 @@ from sverl_gym.explainer.locating import Locator, State
 from sverl_gym.explainer.options import Question
 from sverl_gym.explainer.problem import Problem
 from sverl_gym.explainer.sampled import SampledMode
+from sverl_gym.judging.routes import follow
 from sverl_gym.randomness import resolve_seed
 from sverl_gym.results import EpisodeExplanation, Explanation
+from sverl_gym.results.summary import listing
 from sverl_gym.rollouts.acting import View
 from sverl_gym.rollouts.masking import fill_in
 from sverl_gym.run import OutOfTime, current_run
-from sverl_gym.simulator import Recorder
+from sverl_gym.simulator import Recorder, Start
 from sverl_gym.simulator.recorder import Tape, tapes
-from sverl_gym.simulator.stack import is_mujoco, legal_actions
+from sverl_gym.simulator.stack import is_mujoco, legal_actions, time_limits
 from sverl_gym.simulator.vec_envs import plain_env
 
 _NO_TIME = "`max_seconds` left no time to try other actions, so there are no key steps or mistakes."
 _BUDGET_BY_STEP = "`budget` was for each step of the episode."
+_UNFINISHED = "The recording stops before the episode's end."
 _USUAL_EPISODES = 200
 _SURPRISE_DRAWS = 16
 _SURPRISE_NUMBERS = 2**26
@@ -89,11 +95,13 @@ def explain(
     notes, spent = [*explanation.notes, *[_BUDGET_BY_STEP] * bool(question.budget)], 0.0
     found: dict[str, Any] = {"stakes_steps": (), "stakes": (), "stakes_stderr": (), "key_steps": (), "mistakes": ()}
 
-    def policy_at(step: int) -> Explanation:
+    def policy_at(step: int) -> Explanation | None:
         if question.kind == "policy":
             return explanation[step]
-        asked = Question.read(True, kind="policy")
-        return pipeline.answer(exact, sampled, Locator(problem), asked, lambda: [states[step]])
+        with suppress(OutOfTime):
+            asked = Question.read(True, kind="policy")
+            return pipeline.answer(exact, sampled, Locator(problem), asked, lambda: [states[step]])
+        return None
 
     try:
         if key_steps:
@@ -103,19 +111,47 @@ def explain(
             )
             found |= verdicts.tables(trials, rewards, key_steps)
             found["mistakes"] = verdicts.mistakes(trials, problem.policy.actions.start, policy_at)
-            if problem.options.horizon is None and (problem.options.gamma == 1 or not spent):
+            if not _ends_with_the_episode(problem, solved=not spent):
+                del found["expected_returns"], found["expected_stderr"]
+            elif tape.ended:
                 chance = problem.world.profile.random_steps or problem.world.profile.jitter
                 found["outcome"] = verdicts.outcome(trials, rewards, _usual_returns(exact), chance)
-            else:  # the rollouts ended before the episode would have
-                del found["expected_returns"], found["expected_stderr"]
     except OutOfTime:
-        notes += [] if spent else [_NO_TIME]
+        notes += [] if "tried_returns" in found else [_NO_TIME]
+    notes += [] if tape.ended else [_UNFINISHED]
+    found["env_difference"] = _env_difference(problem, tape, states, actions) if problem.examined else None
     moments = {*found["key_steps"], *(mistake.step for mistake in found["mistakes"][:1])}
     frames = _frames(problem, locator, {step: states[step] for step in sorted(moments)}, tape) if key_steps else {}
     surprise = _surprise(problem, sampled.fits, locator.view(states)) if explanation.method == "sampled" else None
     cost = {"env_steps": explanation.cost["env_steps"] + round(spent), "seconds": time.perf_counter() - began}
     explanation = replace(explanation, notes=tuple(notes), cost={**explanation.cost, **cost})
     return EpisodeExplanation(explanation, actions, rewards, frames=frames, surprise=surprise, seed=tape.seed, **found)
+
+
+def _ends_with_the_episode(problem: Problem, solved: bool) -> bool:
+    """Whether the rollouts tell what was left of the episode: they are not cut short, and its last step is known."""
+    profile, options = problem.world.profile, problem.options
+    unknown_end = profile.restarts and profile.time_limit is None and bool(time_limits(problem.env))
+    return solved or (options.horizon is None and options.gamma == 1 and not unknown_end)
+
+
+def _env_difference(problem: Problem, tape: Tape, states: list[State], actions: np.ndarray) -> str | None:
+    """The first reading that the explainer's env shows otherwise, from the same seed and actions, or else a wrapper."""
+    world = problem.world
+    if tape.seed is None or tape.options or world.profile.cycle or not world.profile.repeatable:
+        more = list(Counter(tape.before.layers) - Counter(problem.layers)) if tape.before else []
+        return f"it also has {listing(more)}" if more else None
+    with world.copies.open([Start()], [tape.seed]) as fleet:
+        fleet.forgiving = True
+        rows = chain(fleet.rows, (outcome[: problem.layout.n_columns] for outcome in follow(fleet, actions)))
+        for step, (state, row) in enumerate(zip(states, rows, strict=False)):
+            if (differs := ~np.isclose(state.row, row, rtol=1e-5, atol=1e-7)).any():
+                column, (theirs, ours) = differs.argmax(), problem.units(np.array([state.row, row]))
+                name = problem.features.column_names[column]
+                return (
+                    f"after the same actions, {name} reads {theirs[column]:.4g} at step {step}, not {ours[column]:.4g}"
+                )
+    return None
 
 
 def _usual_returns(exact: ExactMode) -> np.ndarray:

@@ -34,6 +34,8 @@ class Trial:
     """As everywhere else: discounted, and with a TimeLimit restarted."""
     rest: np.ndarray = field(default_factory=lambda: np.zeros(0))
     """The plain sum of rewards, over the steps that the episode really had left."""
+    stands_for: float = 1.0
+    """Of the steps whose action need not be the agent's usual one, how many there are for each that is tried."""
     fresh: int = 0
     """So many of the last rows were played after the step had been picked for looking important."""
 
@@ -120,9 +122,11 @@ class _Player:
         trials, fewest = [self._trial(step) for step in range(len(self.states))], 1 + self.noisy
         room = self.world.steps(_SCREENING) / (fewest * np.mean([self._cost(trial) for trial in trials]))
         if len(trials) > 3 * room:
-            count = max(int(room), _FEWEST_STEPS)
+            count, unusual = max(int(room), _FEWEST_STEPS), sum(bool(trial.own) for trial in trials)
             foreign = thin(np.flatnonzero([0 < trial.own < len(trial.actions) for trial in trials]), count // 2)
             trials = [trials[step] for step in np.union1d(np.linspace(0, len(trials) - 1, count).astype(int), foreign)]
+            for trial in trials:
+                trial.stands_for = unusual / max(sum(bool(one.own) for one in trials), 1)
         starts = self.locator.starts_along([self.states[trial.step] for trial in trials])
         self._starts = {trial.step: start for trial, start in zip(trials, starts, strict=True)}
         self.play(trials, _SCREENING, fewest, 16 if self.noisy else 1)

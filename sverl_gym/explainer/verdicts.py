@@ -40,7 +40,7 @@ def tables(trials: list[Trial], rewards: np.ndarray, key_steps: int) -> dict[str
     }
 
 
-def mistakes(trials: list[Trial], start: Any, policy_at: Callable[[int], Explanation]) -> tuple[Mistake, ...]:
+def mistakes(trials: list[Trial], start: Any, policy_at: Callable[[int], Explanation | None]) -> tuple[Mistake, ...]:
     """The steps at which another action was surely better, worst first. `start` is the first discrete action."""
     settled = [trial for trial in trials if _is_settled(trial)]
     scale = max(trial.stakes.mean() for trial in settled)
@@ -51,18 +51,18 @@ def mistakes(trials: list[Trial], start: Any, policy_at: Callable[[int], Explana
         reach = critical_value(1 - 2 * _FALSE_ALARMS / (len(settled) + 1), len(trial.regrets) - 1) if error else 0
         if regret > max(reach * error, smallest):
             found.append((trial, float(regret), float(error)))
-    # A way round a bad step is as good as mending it, so of equal regrets the last is the cause.
+    # Of equal regrets the later step comes first: the earlier ones only offered a way to avoid it.
     found.sort(key=lambda entry: (-round(entry[1] / smallest, 4), -entry[0].step))
     return tuple(_mistake(*entry, start, policy_at(entry[0].step)) for entry in found[:MOST_MISTAKES])
 
 
-def _mistake(trial: Trial, regret: float, error: float, start: Any, policy: Explanation) -> Mistake:
+def _mistake(trial: Trial, regret: float, error: float, start: Any, policy: Explanation | None) -> Mistake:
     action, better = trial.actions[0], trial.actions[trial.better]
     own = bool(trial.own == 0 or trial.own == len(trial.actions))
-    if policy.action is not None:
+    if policy and policy.action is not None:
         direction = np.zeros(policy.values.shape[1])
         direction[[action - start, better - start]] = 1, -1
-    elif action.size == policy.values.shape[1]:
+    elif policy and action.size == policy.values.shape[1]:
         direction = (action.astype(float) - better).ravel()
         direction /= np.linalg.norm(direction)
     else:
@@ -76,14 +76,23 @@ def outcome(trials: list[Trial], rewards: np.ndarray, episodes: np.ndarray, rand
     """`episodes` are returns of the agent's other episodes. What start and choices leave unexplained is luck."""
     (typical, typical_error), first = mean_and_error(episodes), trials[0]
     expected, expected_error = mean_and_error(first.rest[:, first.own])
-    gains, errors = np.array([mean_and_error(trial.rest[:, 0] - trial.rest[:, trial.own]) for trial in trials]).T
-    left, choices, choices_error = rewards.sum() - expected, gains.sum(), np.linalg.norm(errors)
+    left, (choices, choices_error) = rewards.sum() - expected, _choices([trial for trial in trials if trial.own])
     luck_error = np.hypot(expected_error, choices_error)
     if not random_env and any(trial.own for trial in trials):
         choices, choices_error, luck_error = left, expected_error, 0
     parts = (typical, expected - typical, choices, left - choices)
     errors = (typical_error, np.hypot(typical_error, expected_error), choices_error, luck_error)
     return Outcome(*map(float, parts), *map(float, errors))
+
+
+def _choices(trials: list[Trial]) -> tuple[float, float]:
+    """The gain over the agent's usual actions, summed over all the steps that these are a sample of."""
+    if not trials:
+        return 0.0, 0.0
+    gains, errors = np.array([mean_and_error(trial.rest[:, 0] - trial.rest[:, trial.own]) for trial in trials]).T
+    weight = trials[0].stands_for
+    unseen = len(gains) * mean_and_error(gains)[1] * np.sqrt(1 - 1 / weight)
+    return weight * gains.sum(), weight * np.hypot(np.linalg.norm(errors) / np.sqrt(weight), unseen)
 
 
 def _is_settled(trial: Trial) -> bool:

@@ -1,4 +1,4 @@
-"""Where nothing rides on one step: the shortest blind stretch from the state that does cost return."""
+"""If hiding features for one step costs no return, find for how many steps it does, and explain that."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -27,6 +27,7 @@ _CLEAR, _FAINT = 5.0, 3.0
 _EFFORT, _TOLERANCE, _ATTEMPTS = 0.6, 0.05, 3
 _NO_COST = "Even with every feature hidden for {} steps from here, no loss of return shows."
 _NO_ROOM = "There was no budget or time left to find how long a blind stretch must be to cost return."
+_ENDLESS = "After a blind stretch from here, the agent may never finish. Pass a `horizon` to measure what that costs."
 
 type Ask = Callable[[Question], Explanation]
 
@@ -74,6 +75,8 @@ def played(
                 break
     except BudgetError, OutOfTime:
         pass
+    except EndlessError:
+        note = _ENDLESS
     cost = {**result.cost, "env_steps": round(search.spent)}
     return replace(result, wider=wider, cost=cost, notes=result.notes if wider else (*result.notes, note))
 

@@ -36,7 +36,6 @@ class Task(NamedTuple):
 class Labels:
     rows: np.ndarray
     tables: np.ndarray
-    cost: float
 
     @property
     def nbytes(self) -> int:
@@ -68,16 +67,13 @@ class Labeller:
         with private_globals(task.seed):
             if self.target:
                 view = view_at(self.target.policy, episodes, places)
-                tables, cost = self._predictions(self.target, models, view, task), task.n_states * self.block.rows
+                tables = self._predictions(self.target, models, view, task)
             else:
                 assert self.world
-                starts, spent = revisit(self.world, episodes, places)
+                starts, _ = revisit(self.world, episodes, places)
                 view = view_at(self.world.policy, episodes, places)
-                tables, cost = self._returns(models, view, starts, task)
-                cost += spent
-        return Labels(
-            view.rows, tables.astype(np.float32 if self.target and self.target.kind == "policy" else float), cost
-        )
+                tables = self._returns(models, view, starts, task)
+        return Labels(view.rows, tables.astype(np.float32 if self.target and self.target.kind == "policy" else float))
 
     def _coalitions(self, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
         drawn, draws = self.block.draw(count, np.random.default_rng(derive_seed(seed, "coalitions")))
@@ -94,7 +90,7 @@ class Labeller:
         tables = self.block.estimates(draws, values.reshape(1, len(coalitions), -1))[0]
         return tables.reshape(len(tables), len(view), -1).swapaxes(0, 1)
 
-    def _returns(self, models: Ensemble, view: View, starts: list[Start], task: Task) -> tuple[np.ndarray, int]:
+    def _returns(self, models: Ensemble, view: View, starts: list[Start], task: Task) -> np.ndarray:
         world, plan = self.world, self.plan
         assert world and plan
         if self.shared:
@@ -104,14 +100,14 @@ class Labeller:
             played, returns = roll_out(world, None, starts, plan), np.zeros(legal.shape)
             returns[legal] = finite_returns(world, played)
             policies = self._predictions(AgentTarget(world.policy, "policy"), models, view, task)
-            return policies @ returns[..., None], int(played.steps.sum())
+            return policies @ returns[..., None]
         coalitions, draws = self._coalitions(len(starts), task.seed)
         plan = replace(
             plan, streams=np.arange(len(starts)).repeat(self.block.rows), seed=task.seed, coalitions=coalitions
         )
         played = roll_out(world, models.assign(np.full(len(coalitions), task.replicate)), starts, plan)
         returns = finite_returns(world, played, coalitions).reshape(len(starts), -1, 1)
-        return self.block.estimates(draws, returns), int(played.steps.sum())
+        return self.block.estimates(draws, returns)
 
 
 def label(labeller: Labeller, models: Ensemble, states: Visited, task: Task) -> Labels:

@@ -11,15 +11,18 @@ from sverl_gym.rollouts.occupancy import play_episodes
 from sverl_gym.rollouts.world import World
 from sverl_gym.simulator import Copies
 from sverl_gym.simulator.freezing import freeze
-from sverl_gym.simulator.units import SensorUnits, is_normalized
+from sverl_gym.simulator.stack import time_limits
+from sverl_gym.simulator.units import SensorUnits
 
 
 def carried_over(world: World, subject: Subject) -> World | None:
-    """The world with the agent's present weights and normaliser, or None if it must be examined anew."""
+    """The world with the agent and the env as they now stand, or None if they must be examined anew."""
     policies = subject.policies(world.features.layout, world.policy.actions)
     policy = next((one for one in policies if one.route == world.policy.route), None)
-    simulator = _with_new_statistics(world, subject) if is_normalized(subject.template) else world.simulator
-    if policy is None or simulator is None or world.policy.opaque:
+    limit = min((one._max_episode_steps for one in time_limits(subject.template)), default=None)
+    if policy is None or world.policy.opaque or world.profile.time_limit not in (None, limit):
+        return None
+    if (simulator := _copied_again(world, subject)) is None:
         return None
     world = replace(world, policy=policy, simulator=simulator)
     with closing(simulator):
@@ -27,7 +30,8 @@ def carried_over(world: World, subject: Subject) -> World | None:
     return replace(world, profile=replace(world.profile, episode_length=length))
 
 
-def _with_new_statistics(world: World, subject: Subject) -> Copies | None:
+def _copied_again(world: World, subject: Subject) -> Copies | None:
+    """The same route, from the env's present settings: a normaliser learns, and a curriculum may have moved on."""
     old, env = world.simulator, subject.template
     if not isinstance(old, Copies) or old.cycle or not old.blueprint:
         return None

@@ -136,7 +136,8 @@ def _draw_expected(ax: Axes, result: EpisodeExplanation) -> None:
     assert result.expected_returns is not None and result.expected_stderr is not None
     steps, means, reach = result.stakes_steps, result.expected_returns, critical_value() * result.expected_stderr
     ax.fill_between(steps, means - reach, means + reach, color=NEGATIVE, alpha=0.2, linewidth=0)
-    ax.plot([*steps, len(result) - 0.5], [*means, result.rewards.sum()], color=NEGATIVE, linewidth=1.2)
+    ends = [(len(result) - 0.5, result.rewards.sum())] * bool(result.outcome)
+    ax.plot(*np.transpose([*zip(steps, means, strict=True), *ends]), color=NEGATIVE, linewidth=1.2)
     for mistake in result.mistakes:
         level = means[steps.searchsorted(mistake.step)]
         ax.plot([mistake.step] * 2, [level, level + mistake.regret * mistake.own], color=POSITIVE, linewidth=1.2)

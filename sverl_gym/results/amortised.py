@@ -101,7 +101,7 @@ class Amortised(Result, tag="Amortised"):
         inputs, output = self.encode(row[None]), 0 if self.output_names is None else slice(None)
         table, (own, model) = self.table(inputs)[0][:, output], self.errors[..., output]
         outside = bool(self.distances(inputs)[0] > self.reach)
-        chooses = self.output_names and self.settings["action_space"] == "discrete"
+        chooses = self.kind == "policy" and self.settings["action_space"] == "discrete"
         return Explanation(
             values=table[:-2],
             stderr=own[:-2],

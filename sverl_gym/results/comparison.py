@@ -24,6 +24,8 @@ class Comparison(Result, tag="Comparison"):
 
     names: tuple[str | int, ...]
     explanations: tuple[Explanation, ...]
+    over_training: bool = False
+    """Whether the names are training steps."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -36,10 +38,6 @@ class Comparison(Result, tag="Comparison"):
     @property
     def feature_names(self) -> tuple[str, ...]:
         return self.explanations[0].feature_names if self.explanations else ()
-
-    @property
-    def over_training(self) -> bool:
-        return all(isinstance(name, int) for name in self.names)
 
     @property
     def results(self) -> Mapping[Any, Explanation]:
@@ -57,7 +55,8 @@ class Comparison(Result, tag="Comparison"):
             return result
         result = result.at_states or result
         axes = (*[-result.values.ndim] * result.many, *[-1] * (result.output_names is not None))
-        return _mapped(result, lambda values: np.abs(values).mean(axis=axes))
+        title = f"How large are the values of {self.label(name)}?"
+        return _mapped(result, lambda values: np.abs(values).mean(axis=axes), title)
 
     def share(self, name: Name) -> Explanation:
         """`shares[name]`, with its errors."""
@@ -66,7 +65,7 @@ class Comparison(Result, tag="Comparison"):
             total = np.abs(values).sum(axis=-1, keepdims=True)
             return np.abs(values) / np.where(total > 0, total, 1)
 
-        return _mapped(self.worth(name), shares)
+        return _mapped(self.worth(name), shares, f"What is each feature's share for {self.label(name)}?")
 
     def difference(self, name: Name, other: Name, *, shares: bool = False) -> Explanation:
         """The values of `name` less those of `other`, or the same for shares. The luck they share has cancelled."""
@@ -83,12 +82,14 @@ class Comparison(Result, tag="Comparison"):
             )
             joined = parts[0] + parts[1] if paired else np.concatenate(parts) if parts else None
             fields |= {value: getattr(first, value) - getattr(second, value), deviations: joined}
-            fields[error] = 0.0 if joined is None else standard_error(joined)
-        label = f"{name} minus {other}" + (", in shares" if shares else "")
+            fields[error] = (
+                np.hypot(getattr(first, error), getattr(second, error)) if joined is None else standard_error(joined)
+            )
+        label = f"How do the features' {'shares' if shares else 'values'} differ: {name} minus {other}?"
         settings = {key: value for key, value in first.settings.items() if second.settings.get(key) == value}
         method = "exact" if first.method == second.method == "exact" else "sampled"
         fields |= {"effects": None, "wider": None, "action": None, "cost": {}, "diagnostics": {}, "notes": ()}
-        return replace(first, method=method, settings={**settings, "difference": label}, **fields)
+        return replace(first, method=method, settings={**settings, "title": label}, **fields)
 
     def to_frame(self) -> pandas.DataFrame:
         """A row for each name and feature."""
@@ -177,7 +178,7 @@ class Comparison(Result, tag="Comparison"):
         return self.explanations[self.names.index(name)]
 
 
-def _mapped(result: Explanation, function: Callable[[np.ndarray], np.ndarray]) -> Explanation:
+def _mapped(result: Explanation, function: Callable[[np.ndarray], np.ndarray], title: str) -> Explanation:
     """`function` of the values, from their shape (and any leading axes) to one number for each feature, with errors."""
     values = function(result.values)
     deviations = None if result.deviations is None else _through(function, result.values, result.deviations)
@@ -191,7 +192,7 @@ def _mapped(result: Explanation, function: Callable[[np.ndarray], np.ndarray]) -
         feature_names=result.feature_names,
         method=result.method,
         kind="game",
-        settings=result.settings,
+        settings={**result.settings, "title": title},
     )
 
 

@@ -51,6 +51,8 @@ class EpisodeExplanation(Result, tag="EpisodeExplanation"):
     """At each of `stakes_steps`, the rewards so far plus those that the agent could then expect from the episode."""
     expected_stderr: np.ndarray | None = None
     outcome: Outcome | None = None
+    env_difference: str | None = None
+    """How the recorded env differs from the explainer's, if it does."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -117,6 +119,11 @@ class EpisodeExplanation(Result, tag="EpisodeExplanation"):
         origin = "" if self.seed is None else f" from seed {self.seed}"
         opening = f"The episode{origin} lasted {count(len(self), 'step')} and earned {amount(self.rewards.sum())}."
         blocks: list[str | Table] = [f"{opening} {self.outcome.words()}" if self.outcome else opening]
+        if self.env_difference:
+            priced = " Other actions were tried in the recorded env, so what this costs counts as part of the start."
+            blocks.append(
+                f"The recorded env is not the explainer's: {self.env_difference}.{priced * bool(self.outcome)}"
+            )
         if self.tried_returns is not None:
             blocks += describe(self.mistakes, self.feature_names, self.action_name)
         blocks += [*self._key_steps(), *self._features(), *self._unusual()]
@@ -132,7 +139,7 @@ class EpisodeExplanation(Result, tag="EpisodeExplanation"):
             for step in self.key_steps
         ]
         return [
-            f"Of {count(len(self.stakes), 'step')} tried, the most return rode on the choice of action at these:",
+            f"Of {count(len(self.stakes), 'step')} tried, the most return rode on the choice of action around these:",
             Table(("step", "action", "at stake", "leading feature"), rows),
         ]
 

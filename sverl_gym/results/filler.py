@@ -36,17 +36,21 @@ class Filler(Result, tag="Filler"):
         return ~features.expand(features.coalition(self.hidden))
 
     def __call__(self, observation: Any) -> Any:
-        layout = self.reader.features.layout
+        layout, hidden = self.reader.features.layout, self.hidden_columns
+        needed = [leaf for leaf in layout.leaves if not hidden[leaf.columns].all()] or layout.leaves[:1]
         try:
-            parts = [np.asarray(leaf.pick(observation), float) for leaf in layout.leaves]
-            single = parts[0].shape == layout.leaves[0].shape
-            if any(part.shape[not single :] != leaf.shape for part, leaf in zip(parts, layout.leaves, strict=True)):
-                raise ValueError(f"it has the shape {' and '.join(str(part.shape) for part in parts)}")
-            rows = np.hstack([leaf.flatten(part) for part, leaf in zip(parts, layout.leaves, strict=True)], dtype=float)
+            parts = [np.asarray(leaf.pick(observation), float) for leaf in needed]
+            single = parts[0].shape == needed[0].shape
+            rows = np.zeros((1 if single else len(parts[0]), layout.n_columns))
+            for part, leaf in zip(parts, needed, strict=True):
+                if part.shape[not single :] != leaf.shape:
+                    raise ValueError(f"{leaf.key or 'it'} has the shape {part.shape}")
+                rows[:, leaf.columns] = leaf.flatten(part)
         except (LookupError, TypeError, ValueError) as error:
+            keys = f" It needs the keys {listing([leaf.key for leaf in needed])}." if needed[0].key else ""
             raise InputError(
-                f"The filler takes whole observations of {layout.space}, or a batch of them, with anything or NaN in "
-                f"the hidden entries. This one does not fit: {error}."
+                f"The filler takes an observation of {layout.space}, or a batch of them, with any number or NaN in the "
+                f"hidden entries.{keys} This {type(observation).__name__} does not fit ({error})."
             ) from error
         if not np.isfinite(rows[:, ~self.hidden_columns]).all():
             column = (~np.isfinite(rows).all(axis=0) & ~self.hidden_columns).argmax()
@@ -66,7 +70,7 @@ class Filler(Result, tag="Filler"):
 
     def wrap(self, env: Any) -> Any:
         """The env, vector env or SB3 VecEnv, with every observation filled in. Wrap outside any normaliser."""
-        return showing(env, self)
+        return showing(env, self, normalized=self.reader.normalized)
 
     def to_torch(self) -> nn.Module:
         """The same as a module, on flattened observations `(..., n_columns)`."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from sverl_gym.conditionals.network import Network
 from sverl_gym.errors import InputError
 from sverl_gym.results.regression import Regression
+lazy from sverl_gym.features import Layout
 lazy from sverl_gym.policy import is_sb3
 lazy from sverl_gym.results.amortised import Amortised, assemble, placement
 lazy from sverl_gym.results.filler import Filler
@@ -60,6 +61,8 @@ class AmortisedModule(nn.Module):
         self.columns, self.places, self.loadings = map(_buffer, fast.projection[:3] or [None] * 3)
         self.n_summaries = len(fast.projection[3]) if fast.projection else 0
         self.n_columns, self.scalar = len(fast.reader.owner), fast.output_names is None
+        chooses = fast.agent_input and fast.kind == "policy" and fast.settings["action_space"] == "discrete"
+        self.chooses = bool(chooses and np.isin(fast.inputs[:, -fast.errors.shape[2] :], (0, 1)).all())
         self.agent: Any = fast.agent_input and (_Sb3Outputs.of(fast) or _PythonOutputs(fast))
 
     def forward(self, observations: Tensor, outputs: Tensor | None = None) -> Tensor:
@@ -70,6 +73,8 @@ class AmortisedModule(nn.Module):
         own = None
         if self.agent is not None:
             own = (self.agent(rows) if outputs is None else outputs).reshape(rows.shape[0], -1).to(self.matrix.dtype)
+            if self.chooses:  # so that logits or probabilities will do
+                own = nn.functional.one_hot(own.argmax(1), own.shape[1]).to(own.dtype)
             inputs = torch.cat([inputs.to(own.dtype), own], 1)
         guesses = self.regression(inputs).reshape(rows.shape[0], self.matrix.shape[1], -1)
         values = assemble(torch, guesses, own, self.base, self.matrix)[:, :-2].float()
@@ -90,8 +95,9 @@ class _PythonOutputs:
 class _Sb3Outputs(nn.Module):
     """A deterministic SB3 agent's action, or its critic's values."""
 
-    def __init__(self, policy: Any, kind: str, scale: float) -> None:
+    def __init__(self, policy: Any, kind: str, scale: float, layout: Layout) -> None:
         super().__init__()
+        self.parts = [(leaf.key, leaf.columns.start, leaf.columns.stop, leaf.shape) for leaf in layout.leaves]
         self.policy, self.kind, self.scale = copy.deepcopy(policy).cpu().requires_grad_(False).eval(), kind, scale
         self.low, self.high = (_buffer(getattr(policy.action_space, side, None)) for side in ("low", "high"))
 
@@ -102,7 +108,7 @@ class _Sb3Outputs(nn.Module):
         if not (given and is_sb3(agent)):
             return None
         try:
-            module = cls(getattr(agent, "policy", agent), fast.kind, given.scale)
+            module = cls(getattr(agent, "policy", agent), fast.kind, given.scale, fast.reader.features.layout)
             outputs = module(torch.tensor(given.rows)).numpy().reshape(given.outputs.shape)
         except Exception:  # its observations or networks have another form
             return None
@@ -110,7 +116,8 @@ class _Sb3Outputs(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         policy = self.policy
-        seen = rows.reshape(-1, *policy.observation_space.shape)
+        parts = {key: rows[:, first:last].reshape(-1, *shape) for key, first, last, shape in self.parts}
+        seen = parts.get("", parts)
         if self.kind != "policy":
             return self.scale * (policy.predict_values(seen) if self.kind == "value" else policy.q_net(seen))
         actions = policy._predict(seen, deterministic=True)

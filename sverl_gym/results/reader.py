@@ -11,7 +11,7 @@ from sverl_gym.results.frozen import Frozen
 from sverl_gym.results.spaces import SavedSpace
 from sverl_gym.results.storage import PACKED
 lazy from sverl_gym.features import Features, Layout, read_state, read_states
-lazy from sverl_gym.simulator.units import SensorUnits
+lazy from sverl_gym.simulator.units import SensorUnits, in_sensor_units
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +37,12 @@ class Reader(Frozen):
     def features(self) -> Features:
         return Features(self.names, self.owner, Layout(self.space.build(), self.factors), self.column_names, self.drawn)
 
+    @property
+    def normalized(self) -> bool:
+        return bool((self.units != [[1], [0]]).any())
+
     def sensed(self, rows: np.ndarray) -> np.ndarray:
-        return rows * self.units[0] + self.units[1]
+        return in_sensor_units(rows, *self.units)
 
     def read(self, observations: Any) -> tuple[np.ndarray, bool]:
         """Rows, and whether that was one observation and not a batch. Plain arrays take a short cut."""
@@ -47,6 +51,8 @@ class Reader(Frozen):
             single = observations.shape == self.space.shape
             if (single or observations.shape[1:] == self.space.shape) and np.isfinite(observations).all():
                 return observations.reshape(-1, layout.n_columns), single
+        if self.space.shape == (1,) and np.shape(observations) == (1,) and np.isscalar(observations[0]):
+            return read_state(layout, observations, features)[None], True
         if isinstance(observations, list | tuple):
             observations = type(observations)(getattr(one, "observation", one) for one in observations)
         try:

@@ -63,11 +63,13 @@ class Selection(Result, tag="Selection"):
 
     def summary(self) -> Summary:
         write = NumberFormat(self.base_value, self.full_value, self.mean)
+        none = "all held at their means" if self.filler else "none"
         total = len(self.kept) + len(self.hidden)
         verdict = f"Keep {len(self.kept)} of {total}: {listing(self.kept, 30)}. Drop {listing(self.hidden, 30)}."
+        hurried = [note for note in self.notes if note.startswith("`max_seconds` ended")]
         earned = (
             f"The agent then earns {write(self.mean, self.stderr)} an episode. It earns {write(self.full_value)} with "
-            f"every feature and {write(self.base_value)} with none, so {100 * self.keep:g}% of the gain means "
+            f"every feature and {write(self.base_value)} with {none}, so {100 * self.keep:g}% of the gain means "
             f"{write(self.target)}."
         )
         points = sorted(self.curve, key=lambda point: len(point.kept))
@@ -82,11 +84,12 @@ class Selection(Result, tag="Selection"):
         ]
         how = "`filler(observation)` or `filler.wrap(env)`" if self.filler else "`masked_env(hidden)`"
         caveat = f"The agent is not retrained. To fill in the dropped features, deploy it behind {how}."
+        caveat += " It goes after the normaliser." if self.filler and self.filler.reader.normalized else ""
         table = [Table(("features", "kept", "return"), rows)] if rows else []
         return Summary(
             "Which features can be dropped?",
-            [verdict, earned, *self._risks(write), *table],
-            [("Note", note) for note in (caveat, *self.notes)],
+            [" ".join([*hurried, verdict]), earned, *self._risks(write), *table],
+            [("Note", note) for note in (caveat, *self.notes) if note not in hurried],
         )
 
     def _risks(self, write: NumberFormat) -> list[str]:

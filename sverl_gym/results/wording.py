@@ -44,7 +44,7 @@ def describe(result: Explanation) -> Summary:
             f'{amount(whole, result.diagnostics.get("episode_stderr", 0.0))}; start="initial" shares that out instead.'
         )
     found = list(details(result))
-    if "difference" in result.settings:
+    if "title" in result.settings:
         return Summary(question(result), _tables_by_output(shown) if shown.output_names else [_table(shown)], found)
     if wider := result.wider:
         blocks += [
@@ -90,8 +90,8 @@ def alike_note(trials: int) -> str:
 
 
 def question(result: Explanation) -> str:
-    if "difference" in result.settings:
-        return f"How do the features' values differ: {result.settings['difference']}?"
+    if "title" in result.settings:
+        return str(result.settings["title"])
     """The question that the explanation answers."""
     place, chosen = _place(result), result.focused().outputs_chosen
     if result.kind == "performance":
@@ -115,8 +115,8 @@ def question(result: Explanation) -> str:
 
 def quantity(result: Explanation) -> str:
     """What the values are shares of, such as "the probability of 'left'"."""
-    if "difference" in result.settings:
-        return "the difference"
+    if "title" in result.settings:
+        return "the comparison"
     if result.kind not in ("policy", "q", "game"):
         return "the expected return" if result.kind == "performance" else "the predicted return"
     names = [_quoted(name) for name in result.outputs_chosen]

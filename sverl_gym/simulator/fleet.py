@@ -98,7 +98,7 @@ class Fleet(Protocol):
 
 
 class Simulator(Protocol):
-    """All that the engine asks of an env."""
+    """All that the engine asks of an env. One that is not `Copies` also has `copies`, for work on single envs."""
 
     @property
     def most_lanes(self) -> int: ...

@@ -33,6 +33,8 @@ class Tape:
     masks: list[np.ndarray | None] = field(default_factory=list)
     draws: dict[int, Any] = field(default_factory=dict)
     terminated: bool = False
+    ended: bool = False
+    """Whether the episode was played to its end."""
 
     def replay(self, step: int | None = None) -> Replay:
         return Replay(self.seed, self.options, self.actions[:step], self.before, self.draws)
@@ -95,7 +97,7 @@ class Recorder(gym.Wrapper):
         tape = self.tapes[-1]
         tape.actions.append(taken)
         tape.rewards.append(read_reward(self.env, reward))
-        tape.terminated = bool(terminated)
+        tape.terminated, tape.ended = bool(terminated), bool(terminated or truncated)
         self._note(observation, globals_before)
         return observation, reward, terminated, truncated, info
 

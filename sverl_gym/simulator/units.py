@@ -59,8 +59,12 @@ class SensorUnits:
                     self.offset, self.scale = self.offset * moments[1] + moments[0], self.scale * moments[1]
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
-        sensed = rows * self.scale + self.offset
-        return np.where(np.abs(sensed) < 2e-7 * np.abs(self.offset), 0, sensed)  # all that is left is rounding
+        return in_sensor_units(rows, self.scale, self.offset)
+
+
+def in_sensor_units(rows: np.ndarray, scale: np.ndarray, offset: np.ndarray) -> np.ndarray:
+    sensed = rows * scale + offset
+    return np.where(np.abs(sensed) < 2e-7 * np.abs(offset), 0, sensed)  # all that is left is rounding
 
 
 def _moments(layer: FrozenNormalize | NormalizeObservation) -> list:

@@ -49,6 +49,12 @@ def test_policies_are_compared_by_the_size_of_their_values():
 def test_what_cannot_be_compared():
     with pytest.raises(sv.InputError, match="two or more agents by name"):
         sv.compare([SignReader(), SignReader()], Signals())
+    with pytest.raises(sv.InputError, match="mean size"):
+        sv.compare({"a": SignReader(), "b": SignReader()}, Signals(), kind="policy", **QUICK)
+    scaled = VecNormalize(DummyVecEnv([Signals]))
+    scaled.obs_rms.mean += 1
+    with pytest.raises(sv.InputError, match="normalise differently"):
+        sv.compare({"a": SignReader(), "b": (SignReader(), scaled)}, Signals(), [1, 0, 0])
     with pytest.raises(sv.InputError, match="different features"):
         sv.compare({"a": SignReader(), "b": (SignReader(), Signals(4))}, Signals())
 
@@ -98,3 +104,14 @@ def test_a_failure_does_not_end_the_training():
     assert list(callback.errors) == [600, 1200] and not len(callback.history)
     with pytest.raises(sv.InputError, match="Did you mean 'budget'"):
         sv.ExplainCallback(budgett=3)
+
+
+def test_the_callback_follows_a_curriculum():
+    class Longer(sv.ExplainCallback):
+        def _on_step(self):
+            for env in self.training_env.envs:
+                env.unwrapped.steps = 5 if self.num_timesteps <= 600 else 10
+            return super()._on_step()
+
+    trained(A2C, callback := Longer(every=600, **QUICK))
+    assert [one.base_value for one in callback.history.explanations] == pytest.approx([2.5, 5], abs=0.4)

@@ -4,6 +4,7 @@ import pytest
 
 import sverl_gym as sv
 from sverl_agents import OptimalAgent
+from sverl_gym.explainer import trying
 from tests.toys import Balancer, Signals, SignReader, sign
 
 QUICK = {"seed": 0, "n_jobs": 1, "progress": False, "n_states": 4_000}
@@ -41,7 +42,9 @@ def test_a_faulty_sensor_shows_in_a_recorded_episode():
     for _ in range(12):
         observation = recorder.step(int(observation[0] > 0))[0]
     explainer = sv.Explainer(SignReader(), Signals(4, steps=12, copies=2), **QUICK)
-    surprise = np.abs(explainer.explain_episode(recorder, budget=1_000).surprise)
+    episode = explainer.explain_episode(recorder, budget=1_000)
+    surprise = np.abs(episode.surprise)
+    assert "obs_1 reads" in episode.env_difference and "at step 6" in episode.env_difference
     assert surprise[:6].max() < 5
     assert (surprise[6:].argmax(axis=1) == 1).all()
 
@@ -95,7 +98,7 @@ def test_a_planted_discrete_action_is_the_only_mistake_and_is_put_down_to_choice
     (mistake,) = episode.mistakes
     assert (mistake.step, mistake.regret, mistake.own) == (5, 1, False)
     assert (mistake.action, mistake.better_action) == (episode.actions[5], 1 - episode.actions[5])
-    assert episode.expected_returns.tolist() == [8] * 6 + [7] * 2
+    assert episode.expected_returns.tolist() == [8] * 6 + [7] * 2 and episode.env_difference is None
     assert episode.tried_returns[5].tolist() == [2, 3]
     outcome = episode.outcome
     assert (outcome.typical, outcome.start, outcome.choices, outcome.luck) == (8, 0, -1, 0)
@@ -135,3 +138,17 @@ def test_exact_mistakes():
     episode = explainer.explain_episode(recorder)
     assert [(one.step, one.regret, one.stderr) for one in episode.mistakes] == [(1, pytest.approx(10), 0)]
     assert (episode.outcome.choices, episode.outcome.luck) == pytest.approx((-10, 0))
+
+
+def test_an_unfinished_recording_has_no_outcome():
+    recorder = sv.Recorder(Signals())
+    recorder.step(sign(recorder.reset(seed=0)[0]))
+    episode = sv.Explainer(SignReader(), Signals(), **QUICK).explain_episode(recorder, budget=1_000)
+    assert episode.outcome is None and "stops before" in repr(episode) and episode.expected_returns.tolist() == [5]
+
+
+def test_choices_at_steps_that_were_not_tried_are_not_luck(monkeypatch):
+    monkeypatch.setattr(trying, "_SCREENING", 1e4)
+    recorder = recorded(Signals(steps=40), lambda seen: 1 - sign(seen), 0, {})
+    episode = sv.Explainer(SignReader(), Signals(steps=40), **QUICK).explain_episode(recorder, budget=500)
+    assert len(episode.stakes) < 20 and (episode.outcome.choices, episode.outcome.luck) == pytest.approx((-40, 0))

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sverl_gym.errors import BudgetError, ModelError, TooLargeError
+from sverl_gym.errors import BudgetError, InputError, ModelError, TooLargeError
 from sverl_gym.explainer.answers import to_explanation
 from sverl_gym.explainer.exact import ExactMode, Method
 from sverl_gym.explainer.locating import Locator, State
@@ -26,7 +26,7 @@ def leaving_room(question: Question, problem: Problem) -> Question:
     return replace(question, budget=question.budget // 2) if question.budget and _count(question, problem) else question
 
 
-def with_typical_states(result: Explanation, mode: ExactMode | SampledMode, question: Question) -> Explanation:
+def added(result: Explanation, mode: ExactMode | SampledMode, question: Question) -> Explanation:
     """`result` with the explanations of states drawn from those that it averages over, if they can be afforded."""
     problem, began = mode.problem, time.perf_counter()
     locator, rng = Locator(problem, many=True), np.random.default_rng(problem.seed("typical states"))
@@ -47,6 +47,17 @@ def with_typical_states(result: Explanation, mode: ExactMode | SampledMode, ques
         sample = to_explanation(locator, each, answers, states, Method("sampled"), began)
         cost = {**result.cost, "evaluations": result.cost["evaluations"] + sample.cost["evaluations"]}
         return replace(result, at_states=replace(sample, picture=None), cost=cost)
+    return result
+
+
+def require_sizes(result: Explanation) -> Explanation:
+    """Refuse a result that is only to be compared by the sizes of its values, and has none."""
+    if result.kind != "performance" and result.feature_values is None and result.at_states is None:
+        enough = 2 * _FEWEST_STATES * _EVALUATIONS_PER_FEATURE * len(result.feature_names)
+        raise InputError(
+            f"Without a state, {result.kind} values are compared by their mean size, and there was no budget or time "
+            f"to measure that. Use budget={enough} or more, or none, and enough max_seconds."
+        )
     return result
 
 
