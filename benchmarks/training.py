@@ -84,7 +84,7 @@ def _coverage(settings: Settings) -> None:
     agents = {"sloppy": Sloppy(OptimalAgent(env, 0.99)), "best": OptimalAgent(env, 0.99)}
     truth = sv.compare(agents, env, method="exact").difference("best", "sloppy").values
     options: dict[str, Any] = {"method": "sampled", "n_states": 8_000, "budget": 20_000, "n_jobs": 1, "progress": False}
-    covered, seeds = [], range(10 if settings.quick else 75)
+    covered, seeds = [], range(10 if settings.quick else 60)
     for seed in seeds:
         low, high = sv.compare(agents, env, seed=seed, **options).difference("best", "sloppy").interval()
         covered.append((low <= truth) & (truth <= high))

@@ -42,7 +42,7 @@ class Run:
 
     def __init__(self, max_seconds: float | None = None, progress: bool = False) -> None:
         self.max_seconds = math.inf if max_seconds is None else max_seconds
-        self.began = self._shown_at = time.perf_counter()
+        self.began = self._shown_at = self._counted_at = time.perf_counter()
         self.deadline = self.began + self.max_seconds
         self.stopping = False
         """Whether to answer from the work already done, and start no more."""
@@ -105,7 +105,7 @@ class Run:
 
     def expect(self, units: float) -> None:
         """The stage has this many units still to do."""
-        self._stage.expected = self._stage.done + units
+        self._stage.expected, self._counted_at = self._stage.done + units, time.perf_counter()
 
     def admit(self) -> None:
         """Raise `OutOfTime` unless there is time for what the stage expects."""
@@ -114,7 +114,7 @@ class Run:
 
     def advance(self, units: float, seconds: float | None = None) -> None:
         """Count finished work. Work that was remembered from an earlier call has no `seconds`."""
-        self._stage.done += units
+        self._stage.done, self._counted_at = self._stage.done + units, time.perf_counter()
         if seconds is not None:
             self._stage.timed += units
             self._stage.seconds += seconds
@@ -180,7 +180,9 @@ class Run:
 
     def _show(self) -> None:
         if self._progress:
-            left, planned = self._seconds_to_go() + self.later_seconds, bool(self._stage.expected or self.later_seconds)
+            in_hand = time.perf_counter() - self._counted_at  # spent on a task that has not been counted yet
+            left = max(self._seconds_to_go() - in_hand, 0) + self.later_seconds
+            planned = bool(self._stage.expected or self.later_seconds)
             if self._outer:
                 spent, self._shown_at = time.perf_counter() - self.began, time.perf_counter()
                 self._outer._draw(self._label, left + self._outer.parts_left * (spent + left), planned)

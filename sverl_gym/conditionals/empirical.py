@@ -1,6 +1,6 @@
 """Drawing from the visited states as they are: those that agree exactly (Eq. 14), or any at all as a baseline."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +13,7 @@ from sverl_gym.features.layout import row_bytes
 
 MOST_INDEX_BYTES = 2**26
 _CHUNK_BYTES = 2**20
+_MOST_JOINED_STATES = 8192
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1)
 
 
@@ -33,27 +34,32 @@ class Empirical(Stored, tag="Empirical"):
         states, counts = distinct(visits.rows)
         return cls(states, counts / len(visits), explored)
 
-    def sample(self, rows: np.ndarray, observed: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        uniforms = rng.random((len(rows),))
-        drawn = rows.copy()
-        left = np.arange(len(rows))
-        for index in self._indexes():
-            picks = index.pick(rows[left], observed[left], uniforms[left])
-            found = picks >= 0
-            drawn[left[found]] = index.states[picks[found]]
-            left = left[~found]
-            if not len(left):
-                break
+    @classmethod
+    def join(cls, replicates: Sequence[Empirical]) -> Empirical | None:
+        """One table whose `sample` takes each row's replicate, as a last column. None if that would be slower."""
+        if sum(len(one.states) for one in replicates) > _MOST_JOINED_STATES:
+            return None
+        states = [np.pad(one.states, [(0, 0), (0, 1)], constant_values=place) for place, one in enumerate(replicates)]
+        return cls(np.vstack(states), np.concatenate([one.weights for one in replicates]), replicates[0].explored)
+
+    def sample(
+        self, rows: np.ndarray, observed: np.ndarray, rng: np.random.Generator, replicates: np.ndarray | None = None
+    ) -> np.ndarray:
+        uniforms, asked, known = rng.random((len(rows),)), rows, observed
+        if replicates is not None:
+            asked, known = np.column_stack([rows, replicates]), np.column_stack([observed, replicates >= 0])
+        picks = self._visited.pick(asked, known, uniforms)
+        drawn = self._visited.states[picks, : rows.shape[1]].astype(rows.dtype, copy=False)
+        if len(left := np.flatnonzero(picks < 0)):
+            drawn[left] = rows[left]
+            if len(self.explored):
+                picks = self._explored.pick(rows[left], observed[left], uniforms[left])
+                drawn[left[picks >= 0]] = self.explored[picks[picks >= 0]]
         return drawn
 
     def unmatched(self, rows: np.ndarray, observed: np.ndarray) -> np.ndarray:
         """For each row, whether no visited state agrees with its observed entries."""
         return self._visited.pick(rows, observed, np.zeros(len(rows))) < 0
-
-    def _indexes(self) -> Iterator[_Index]:
-        yield self._visited
-        if len(self.explored):
-            yield self._explored
 
     @cached_property
     def _visited(self) -> _Index:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from sverl_gym.conditionals.mixture import Mixture
 from sverl_gym.randomness import SharedGenerator
 
 
@@ -30,9 +29,9 @@ class Ensemble:
         return Assigned(self, replicates % len(self))
 
     @cached_property
-    def joined(self) -> Mixture | None:
-        """One model that draws for all the replicates at the fixed cost of a single call, where there is one."""
-        return Mixture.join(self.models) if all(isinstance(model, Mixture) for model in self.models) else None
+    def joined(self) -> Any:
+        """One model that draws for all the replicates at the fixed cost of a single call, or None."""
+        return self.models[0].join(self.models) if hasattr(self.models[0], "join") else None
 
 
 @dataclass(frozen=True)

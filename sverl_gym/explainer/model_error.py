@@ -1,7 +1,6 @@
 """How far the conditional may move the values: the same game is played again under a second conditional."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -40,12 +39,14 @@ def solve_both(
 ) -> Compared:
     """Solve under the first conditional, and measure the shift under the second. Each reuses its earlier rounds."""
     run, early, tolerance = current_run(), None, spending.tolerance
-    with run.followed_by(SHARE / (1 - SHARE)):
-        if spending.hard_budget:
-            with suppress(BudgetError):
+    if spending.hard_budget:
+        try:
+            with run.followed_by(SHARE / (1 - SHARE)):
                 found = first(replace(spending, budget=(1 - SHARE) * spending.budget))
-                return _measured(*found, second, spending)
+        except BudgetError:
             return Compared(*first(spending))
+        return _measured(*found, second, spending)
+    with run.followed_by(SHARE / (1 - SHARE)):
         if may_stop_early and tolerance and tolerance >= DEFAULT_TOLERANCE and not run.stopping:
             pilot = replace(spending, tolerance=_FIRST_ROUND)
             if (rough := first(pilot)[0]).cost <= spending.budget * SHARE / (1 - SHARE):

@@ -20,7 +20,7 @@ from sverl_gym.explainer.spending import LOCAL, SELECTING, default_steps
 from sverl_gym.games.performance import PerformanceGame
 from sverl_gym.results import CurvePoint, Evaluation, Rejection, Selection
 from sverl_gym.results.wording import alike_note
-from sverl_gym.run import OutOfTime
+from sverl_gym.run import OutOfTime, current_run
 from sverl_gym.shapley import Means, Request, all_coalitions, estimate_means
 from sverl_gym.shapley.estimates import mean_and_error, shows_no_error
 
@@ -182,7 +182,7 @@ def select(source: Returns, keep: float) -> Selection:
 def with_risks(result: Selection, problem: Problem, source: Returns) -> Selection:
     """The selection with its single episodes, and with what a constant fill earns, as far as there is time."""
     kept = problem.features.coalition(result.hidden)
-    with suppress(OutOfTime):
+    with suppress(OutOfTime), current_run().limited(0.7):
         if result.hidden and isinstance(source, Played):
             returns = source.episodes(np.array([kept, np.ones_like(kept)]), *_RISK_EPISODES)
             result = replace(result, returns=returns[:, 0], full_returns=returns[:, 1])

@@ -158,7 +158,7 @@ class Occupancy:
     def _size(self, batch: int) -> int:
         """The episodes in a batch. The first few are small, for the sake of slow agents."""
         length = self._world.profile.episode_length
-        if self._world.copies.vector_form:  # a step of many lanes costs hardly more than a step of one
+        if self._world.copies.vector_form:
             return int(np.clip(_VECTOR_STATES / length, 16, 1024)) * min(2 * batch + 1, 5)
         first, largest = np.clip(_PILOT_STATES / length, 4, 16), np.clip(self.most_states / 16 / length, 16, 4096)
         return int(min(first * 1.5 ** min(max(batch - 1, 0), 20), largest))

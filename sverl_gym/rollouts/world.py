@@ -75,9 +75,14 @@ class World:
         usual = int(np.clip(2**21 // self.features.layout.n_columns, 32, 512))
         return max(usual, self.simulator.most_lanes if usual == 512 else 0)
 
+    @property
+    def steps_as_a_batch(self) -> bool:
+        """Whether a step of many lanes costs hardly more than a step of one."""
+        return self.copies.vector_form or self.simulator is not self.copies
+
     def lanes_together(self, length: float) -> float:
         """How many rollouts of this length to join in one task. More would hardly be faster, and leave workers idle."""
-        if self.copies.vector_form or self.simulator is not self.copies:
+        if self.steps_as_a_batch:
             return self.most_lanes
         return min(self.steps(_WORK_OF_A_TASK) / length, self.simulator.most_lanes, self.most_lanes / 2)
 

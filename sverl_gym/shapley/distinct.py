@@ -6,7 +6,7 @@ import numpy as np
 
 from sverl_gym.shapley.blocks import random_places
 from sverl_gym.shapley.design import Batch, Summary, with_ends
-from sverl_gym.shapley.regression import linear_columns, stiffen
+from sverl_gym.shapley.regression import linear_columns, regularise_gram
 from sverl_gym.shapley.strata import coalitions_of_size, pair_counts, share_pairs, size_masses
 
 SPARE_PAIRS = 8
@@ -60,7 +60,7 @@ class DistinctRegression:
         ends, odd, sizes = values[:, 0], values[0, 1:] - values[1, 1:], coalitions[1:].sum(axis=1)
         columns = linear_columns(coalitions[1:])
         weighted = columns.T * (size_masses(self.n)[sizes] / self._counts[sizes])
-        solver = np.linalg.solve(stiffen(weighted @ columns, self.n), weighted)
+        solver = np.linalg.solve(regularise_gram(weighted @ columns, self.n), weighted)
         fit = solver @ odd
         leverage = np.minimum(np.einsum("pd,dp->p", columns, solver), 1 - 1e-6)
         unsampled = 1 - self._counts[sizes] / pair_counts(self.n)[sizes]

@@ -10,7 +10,7 @@ from sverl_gym.shapley.kernel import Kernel
 from sverl_gym.shapley.strata import Strata
 
 KEPT_PAIRS, KEPT_NUMBERS = 4096, 2**20
-MOST_CENTRES = 192
+MOST_CENTRES, FOLDS = 192, 4
 TOTAL_RATE, EVEN_RATE = 2.0, 0.2
 PENALTIES = 10.0 ** np.array([2, -1, -2, -3, -4, -5, -7])
 
@@ -23,7 +23,7 @@ def linear_columns(coalitions: np.ndarray) -> np.ndarray:
     return np.concatenate([2 * (coalitions - share), (2 * share - 1) ** powers], axis=1)
 
 
-def stiffen(gram: np.ndarray, n: int) -> np.ndarray:
+def regularise_gram(gram: np.ndarray, n: int) -> np.ndarray:
     """A Gram matrix made invertible. The centred indicators sum to zero, so their coefficients are made to as well."""
     gram = gram + 1e-14 * np.trace(gram) * np.eye(len(gram))
     gram[:n, :n] += np.trace(gram) / n**2
@@ -96,12 +96,15 @@ class _Sums:
     def solve(self, pairs: int) -> tuple[np.ndarray, np.ndarray]:
         """The coefficients, and each half's influence on the centred Shapley values."""
         groups, grams, moments = len(self.gram), self.gram.sum(axis=1), self.moments.sum(axis=1)
-        plain = stiffen(grams.sum(axis=0), len(self.basis.credit))
+        plain = regularise_gram(grams.sum(axis=0), len(self.basis.credit))
         size = plain.diagonal() @ self.basis.penalised
 
+        edges = np.unique(np.arange(FOLDS) * groups // FOLDS)
+        fold_grams, fold_moments = np.add.reduceat(grams, edges), np.add.reduceat(moments, edges)
+
         def held_out_error(gram: np.ndarray) -> float:
-            fits = np.linalg.solve(gram - grams, moments.sum(axis=0) - moments)
-            return float(np.vdot(fits, grams @ fits - 2 * moments))
+            fits = np.linalg.solve(gram - fold_grams, moments.sum(axis=0) - fold_moments)
+            return float(np.vdot(fits, fold_grams @ fits - 2 * fold_moments))
 
         options = (plain + np.diag(penalty * size * self.basis.penalised) for penalty in PENALTIES)
         gram = min(options, key=held_out_error) if size else plain

@@ -14,11 +14,12 @@ def test_evaluate_and_the_masked_env_agree_under_evaluate_policy():
     agent = sverl_agents.cartpole_ppo()
     explainer = sv.Explainer(agent, gym.make("CartPole-v1", max_episode_steps=100), n_states=16_000, **QUICK)
     hidden = ["pole_angle", "pole_angular_velocity"]
-    measured = explainer.evaluate(hidden)
+    measured = explainer.evaluate(hidden, tolerance=0.03)
     returns, _ = evaluate_policy(agent, explainer.masked_env(hidden), 40, return_episode_rewards=True, warn=False)
     assert measured.mean < 90
     assert abs(measured.mean - np.mean(returns)) < 4 * np.hypot(measured.stderr, np.std(returns) / np.sqrt(40))
-    assert (explainer.evaluate().mean, explainer.evaluate().stderr) == (100, 0)
+    whole = explainer.evaluate(budget=50_000)
+    assert (whole.mean, whole.stderr) == (100, 0)
 
 
 @pytest.mark.parametrize("width", [3, 7])

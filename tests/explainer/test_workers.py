@@ -33,9 +33,8 @@ def eager_workers(monkeypatch):
 
 
 def answers(n_jobs, seed=3, order=1):
-    explainer = sv.Explainer(
-        sverl_agents.cartpole_ppo(), "CartPole-v1", seed=seed, n_jobs=n_jobs, n_states=8_000, horizon=50
-    )
+    env = gym.wrappers.ClipReward(gym.make("CartPole-v1", max_episode_steps=50), 0, 1)  # which has no vector form
+    explainer = sv.Explainer(sverl_agents.cartpole_ppo(), env, seed=seed, n_jobs=n_jobs, n_states=2_000)
     state = [0, 0, 0.05, 0.5]
     questions = [(None, {}), (state, {}), (state, {"kind": "policy"})][::order]
     results = [explainer.explain(at, budget=8_000, **options) for at, options in questions][::order]
