@@ -1,6 +1,7 @@
-"""Every pretrained agent at default settings: the policy and local SVERL-P in mid-episode, and global SVERL-P."""
+"""Every pretrained agent at default settings: the policy in mid-episode, and global SVERL-P."""
 
 import numpy as np
+from joblib.externals.loky import get_reusable_executor
 
 import sverl_gym as sv
 from benchmarks.harness import Pretrained, Settings, shared_agents, timed
@@ -12,20 +13,30 @@ def run(settings: Settings) -> None:
     times, findings = [], []
     for pretrained in shared_agents(settings, *(QUICK if settings.quick else ())):
         explainer = sv.Explainer(pretrained.agent, pretrained.env, seed=0, progress=False)
+        get_reusable_executor().shutdown()
         _, judging = timed(explainer._problem.examine)
         fitted, fitting = timed(getattr, explainer, "fitted")
         episode = explainer.record(0)
         state = episode[min(len(episode) // 3, 100)]
-        policy, local = (explainer.explain(state, kind=kind) for kind in ("policy", "performance"))
-        overall = explainer.explain()
-        seconds = [result.cost["seconds"] for result in (policy, local, overall)]
+        policy, overall = explainer.explain(state, kind="policy"), explainer.explain()
+        seconds = [result.cost["seconds"] for result in (policy, overall)]
         share = 100 * judging / (fitting + seconds[-1])
-        times.append((pretrained.name, len(explainer.feature_names), fitted.name, judging, fitting, *seconds, share))
-        findings.append(
-            (pretrained.name, *_returns(pretrained, explainer), *_leaders(overall), _zeros(policy, local, overall))
+        times.append(
+            (
+                pretrained.name,
+                len(explainer.feature_names),
+                fitted.name,
+                judging,
+                fitting,
+                *seconds,
+                share,
+                overall.diagnostics["restore"],
+            )
         )
-        for result in (local, overall):
-            result.save(settings.out / f"{pretrained.name}-{result.scope}.json")
+        findings.append(
+            (pretrained.name, *_returns(pretrained, explainer), *_leaders(overall), _zeros(policy, overall))
+        )
+        overall.save(settings.out / f"{pretrained.name}-global.json")
     header = [
         "Agent",
         "Features",
@@ -33,12 +44,12 @@ def run(settings: Settings) -> None:
         "Judge",
         "Collect and fit",
         "Policy",
-        "Local",
         "Global",
         "Judge adds, %",
+        "Restored by",
     ]
     settings.table("Pretrained agents at default settings, seconds", header, times)
-    header = ["Agent", "Published return", "Here", "Leads overall", "Next", "Exactly zero in all three"]
+    header = ["Agent", "Published return", "Here", "Leads overall", "Next", "Exactly zero in both"]
     settings.table("Pretrained agents, returns on seeds 0 to 4 and global SVERL-P", header, findings)
 
 

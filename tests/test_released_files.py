@@ -49,7 +49,7 @@ def assert_holds(new, old):
 def test_a_result_keeps_every_field(path, tmp_path):
     result = Result.load(path)
     result.save(tmp_path / "again.json")
-    assert_holds(json.loads((tmp_path / "again.json").read_text()), json.loads(path.read_text()))
+    assert_holds(json.loads((tmp_path / "again.json").read_text()), json.loads(path.read_text()) | {"version": 2})
     assert result.summary().text()
 
 

@@ -43,6 +43,7 @@ class Locator:
         self._recorded: dict[bytes, Snapshot] = {}
         self._unread: Iterator | None = None
         self._outer_tapes: dict[Tape, Tape] = {}
+        self._latest: tuple[State, Starts] | None = None
         self._views: dict[tuple[int, ...], View] = {}
 
     def note(self, text: str) -> None:
@@ -87,6 +88,11 @@ class Locator:
 
     def starts(self, state: State) -> Starts:
         """The simulator states to value. An observation that recurs stands for all that show it."""
+        if self._latest is None or self._latest[0] is not state:
+            self._latest = state, self._find_starts(state)
+        return self._latest[1]
+
+    def _find_starts(self, state: State) -> Starts:
         problem, row, world = self.problem, state.row, self.problem.world
         if state.snapshot:
             return self._one(self._restore(state.snapshot, row), state)

@@ -138,7 +138,12 @@ def _ends_with_the_episode(problem: Problem, solved: bool) -> bool:
 def _env_difference(problem: Problem, tape: Tape, states: list[State], actions: np.ndarray) -> str | None:
     """The first reading that the explainer's env shows otherwise, from the same seed and actions, or else a wrapper."""
     world = problem.world
-    if tape.seed is None or tape.options or world.profile.cycle or not world.profile.repeatable:
+    if (
+        tape.seed is None
+        or tape.options
+        or world.profile.cycle
+        or not (world.profile.repeatable and world.profile.seed_decides)
+    ):
         more = list(Counter(tape.before.layers) - Counter(problem.layers)) if tape.before else []
         return f"it also has {listing(more)}" if more else None
     with world.copies.open([Start()], [tape.seed]) as fleet:

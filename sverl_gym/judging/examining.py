@@ -109,7 +109,8 @@ def _some(transcript: Transcript) -> list[Episode]:
 
 def _with_history(world: World, route: Route, transcript: Transcript, subject: Subject) -> World:
     """Follow what the env carries from one episode to the next. If nothing, used envs can be played again."""
-    copies, profile = route.copies, replace(world.profile, repeatable=route.repeatable)
+    copies, seeded = route.copies, route.seed_decides and not any(route.copies.draws_globally)
+    profile = replace(world.profile, repeatable=route.repeatable, seed_decides=seeded)
     whole = bool(copies.blueprint and copies.blueprint.whole)
     if copies.reusable:  # a few long-lived envs, which move on by themselves
         return replace(world, simulator=replace(copies, seeds_resets=False), profile=replace(profile, repeatable=False))

@@ -148,6 +148,9 @@ class Amortised(Result, tag="Amortised"):
             "states. Pass the original agent, or amortise again."
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {name: vars(self).get(name) for name in ("_policy", "_agent")}
+
     def for_agent(self, policy: Policy, agent: Any) -> Self:
         vars(self).update(_policy=policy, _agent=agent)
         return self

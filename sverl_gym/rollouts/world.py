@@ -33,6 +33,8 @@ class Profile:
     """A wrapper reads Monitor or the like, which the caller's snapshots leave out."""
     repeatable: bool = False
     """A seed and the actions decide an episode."""
+    seed_decides: bool = False
+    """They do so in the caller's own env too, with no generator that it leaves unseeded."""
     rebuilds_observations: bool = False
     """The observation can be worked out from the env's present state."""
     random_steps: bool = True

@@ -1,3 +1,4 @@
+import copy
 import itertools
 import time
 
@@ -77,7 +78,7 @@ def test_it_saves_and_refuses_another_agent(fast, tmp_path):
 
 
 def test_the_torch_module_the_map_and_the_report(fast, tmp_path):
-    module, states = fast.to_torch(), torch.tensor(dials(5))
+    module, states = copy.deepcopy(fast.to_torch()), torch.tensor(dials(5))
     np.testing.assert_allclose(module(states), fast(dials(5)), atol=1e-4)
     exported = torch.export.export(module, (states, own := torch.tensor(Linear().predict(dials(5))[0])))
     np.testing.assert_allclose(exported.module()(states, own), fast(dials(5)), atol=1e-4)

@@ -96,7 +96,7 @@ def test_the_callback_follows_the_normaliser():
 
 
 def test_a_failure_does_not_end_the_training():
-    callback = sv.ExplainCallback(every=600, budget=3)
+    callback = sv.ExplainCallback(every=600, budget=3, n_states=200)
     with pytest.warns(UserWarning, match="too small"):
         assert trained(A2C, callback).num_timesteps == 1_200
     with warnings.catch_warnings(action="error", category=UserWarning):

@@ -82,7 +82,9 @@ def test_twin_sensors_share_the_credit_and_stand_in_for_each_other():
 
 
 def test_a_group_is_one_player():
-    result = sv.explain(SignReader(), Signals(copies=1), features={"twins": [0, 1], "other": [2]}, **QUICK)
+    result = sv.explain(
+        SignReader(), Signals(copies=1), features={"twins": [0, 1], "other": [2]}, budget=15_000, **QUICK
+    )
     assert result.feature_names == ("twins", "other")
     assert_near(result, [1.5, 0])
 
@@ -125,7 +127,7 @@ def test_an_observation_is_valued_over_its_hidden_states_and_a_snapshot_is_not()
     assert result.full_stderr < 0.05
     env.reset(seed=0)
     env.unwrapped.player, env.unwrapped.dealer = [10, 8], [10, 7]
-    assert explainer.explain(sv.snapshot(env, (18, 10, 0))).full_value == 1
+    assert explainer.explain(sv.snapshot(env, (18, 10, 0)), budget=1_000).full_value == 1
 
 
 class Tent(gym.Env):

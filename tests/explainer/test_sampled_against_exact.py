@@ -60,6 +60,7 @@ def test_sampled_agrees_with_exact(domain, question):
     at_state, options = QUESTIONS[question]
     state = DOMAINS[domain][1] if at_state else None
     budget = {"tic-tac-toe": 3_000, "taxi": 80_000, "lake": 80_000}.get(domain, 20_000)
+    budget *= 2 if (domain, question) == ("taxi", "mean local") else 1  # its starts differ most
     limit = {} if "kind" in options else {"budget": budget}
     exact, sampled = explainers(domain)
     compare(exact.explain(state, **options), sampled.explain(state, **options, **limit))
@@ -87,7 +88,10 @@ def test_local_performance_on_minesweeper():
     agent = OptimalAgent(env)
     exact = sv.Explainer(agent, env, method="exact")
     state = max((s.observation for seed in range(20) for s in exact.record(seed)), key=lambda board: (board >= 0).sum())
-    compare(exact.explain(state), sv.explain(agent, env, state, method="sampled", seed=0, n_states=32_000, n_jobs=1))
+    compare(
+        exact.explain(state),
+        sv.explain(agent, env, state, method="sampled", seed=0, n_states=32_000, budget=10_000, n_jobs=1),
+    )
 
 
 def test_a_model_that_disagrees_with_the_env_is_passed_over():

@@ -396,5 +396,5 @@ def test_a_pointer_that_moves_with_the_steps_is_followed_in_an_env_that_never_re
         return env
 
     # An episode lasts 3 steps or, half of the time, 4. Each pays 2 on average.
-    found = sv.Explainer(sign, make, **QUIET | {"n_states": 1000}).evaluate(budget=6000, tolerance=0)
+    found = sv.Explainer(sign, make, **QUIET | {"n_states": 1000}).evaluate(budget=3000, tolerance=0)
     assert found.mean == pytest.approx(7, abs=0.5)

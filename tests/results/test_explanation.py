@@ -101,7 +101,9 @@ def test_intervals_cover_and_false_alarms_are_rare():
     weights, covered, alarms = np.zeros(12), [], []
     for seed in range(60):
         noise = np.random.default_rng(seed)
-        result = shapley_values(lambda c, noise=noise: c @ weights + noise.normal(size=len(c)), 12, 2000, seed=seed)
+        result = shapley_values(
+            lambda c, noise=noise: c @ weights + noise.normal(size=len(c)), 12, 2000, estimator="regression", seed=seed
+        )
         low, high = result.interval()
         covered += list((low < 0) & (high > 0))
         alarms.append(result.significant().any())
