@@ -29,11 +29,12 @@ from sverl_gym.shapley.estimates import mean_and_error
 
 DEFAULT_TOLERANCE = 0.05
 _DEPTH, _EPOCHS = 3, 12
-_GROWTH, _LEAST_GROWTH, _SPARE_TIME = 6, 1.25, 0.9
-_UPDATE_SECONDS = 0.004
+_GROWTH, _LEAST_GROWTH, _SPARE_TIME = 6, 1.25, 0.75
+_UPDATE_SECONDS, _VALIDATING_SECONDS = 0.004, 0.1
 _MOST_INTERPOLATED = 1024
 _WIDEST_INPUT = 256
 _KEPT_STATES, _EVIDENCE_NUMBERS = 4096, 2**15
+_HURRIED = "`max_seconds` shortened the training as it went, so no `budget` repeats this very network."
 _ALL_NOISE = "The direct values were too small or too noisy to measure the network against. Try a larger `scope`."
 
 
@@ -65,6 +66,7 @@ class _Trainer:
         self.labels: list[Labels] = []
         self.inputs: list[np.ndarray] = []
         self.blank: Amortised | None = None
+        self.hurried = False
         self.batches, self.batch_seconds, self.update_seconds = 0, 0.0, _UPDATE_SECONDS
 
     def train(self, states_in_time: int | None) -> Amortised:
@@ -75,26 +77,31 @@ class _Trainer:
         validation = examples.validation()
         self._take(min(examples.first_batches, most))
         fast, learned, cut_short = self._validated(self._learn(), validation), self.batches, False
-        while learned < most and not (question.tolerance and fast.error <= question.tolerance and not self._ends_exact):
+        repeatable, enough = not self.hurried, 0 if self._ends_exact else question.tolerance or 0
+        while learned < most and fast.error >= enough and not cut_short:
             # A round that would leave too little time for a much larger one is made the last.
-            goal = _GROWTH * learned if self._in_time(most) > 3 * _GROWTH * learned else most
+            goal = min(_GROWTH * learned, most) if self._in_time(most) > 5 * _GROWTH * learned else most
             try:
-                while (
-                    target := min(goal, 2 * self.batches, self._in_time(most))
-                ) > 1.03 * self.batches or self.batches < target == goal:
-                    self._take(target)
-                cut_short = self.batches < goal
-                if cut_short and self.batches < _LEAST_GROWTH * learned:
-                    break
-                fast, learned = self._validated(self._learn(), validation), self.batches
+                cut_short = not self._take_up_to(goal, most)
+                if not cut_short or self.batches >= _LEAST_GROWTH * learned:
+                    fast = self._validated(self._learn(), validation)
+                    learned, repeatable = self.batches, not self.hurried
             except OutOfTime:
                 cut_short = True
-            if cut_short:
-                break
         sizes = {"n_states": states_in_time} if states_in_time else {}
         sizes["budget"] = round(learned * examples.batch_cost)
-        notes = [stopped_note(sizes)] * (cut_short or bool(states_in_time)) + [_ALL_NOISE] * (fast.error == np.inf)
+        notes = [stopped_note(sizes)] * (cut_short or bool(states_in_time)) if repeatable else [_HURRIED]
+        notes += [_ALL_NOISE] * (fast.error == np.inf)
         return replace(fast, settings={**fast.settings, **sizes}, notes=tuple(notes))
+
+    def _take_up_to(self, goal: int, most: int) -> bool:
+        """Take batches in steps, as far as they can be learned from in time. Whether that reached the goal."""
+        while self.batches < goal:
+            target = min(goal, 2 * self.batches, self._in_time(most))
+            if target < min(1.03 * self.batches, goal):
+                return False
+            self._take(target)
+        return True
 
     def _take(self, batches: int) -> None:
         began = time.perf_counter()
@@ -167,7 +174,10 @@ class _Trainer:
         run.stage("Training", self.update_seconds)
         run.expect(updates)
         run.later_seconds, began = max(run.later_seconds - updates * self.update_seconds, 0), time.perf_counter()
-        model = training.train(model, inputs, targets, updates, noisy, seed, self.problem.options.device)
+        device, seconds = self.problem.options.device, 0.95 * run.seconds_left - _VALIDATING_SECONDS
+        model, self.hurried = training.train(
+            model, inputs, targets, updates, seed, device, noisy=noisy, seconds=seconds
+        )
         self.update_seconds = (time.perf_counter() - began) / updates
         run.advance(updates)
         return model

@@ -1,11 +1,7 @@
 """Which sensors can go if a learned filler stands in for them: drop one, refit on the states then reached, repeat."""
 
-import itertools
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,84 +9,25 @@ from sverl_gym.conditionals.coding import MOST_MODELLED_COLUMNS
 from sverl_gym.conditionals.interface import thin
 from sverl_gym.errors import TooLargeError
 from sverl_gym.explainer import training
+from sverl_gym.explainer.filler_runs import FITTING_SECONDS, FillerRunner, Tried, blank_filler, fit_and_play
 from sverl_gym.explainer.problem import Problem
-from sverl_gym.features.layout import row_bytes
-from sverl_gym.policy.policy import Actor
-from sverl_gym.randomness import derive_seed, private_globals
 from sverl_gym.results import CurvePoint, Filler, Rejection, Selection
-from sverl_gym.results.reader import Reader
-from sverl_gym.results.regression import Regression
 from sverl_gym.results.wording import alike_note
 from sverl_gym.rollouts.acting import View
-from sverl_gym.rollouts.occupancy import Episodes, play_episodes
-from sverl_gym.rollouts.world import World
 from sverl_gym.run import OutOfTime, current_run
 from sverl_gym.shapley.estimates import mean_and_error
 from sverl_gym.workers import one_thread
 
-_OWN_STATES, _REACHED_STATES, _RANKING_STATES = 30_000, 60_000, 6000
-_WIDTH, _DEPTH, _UPDATES = 128, 2, 1000
+_REACHED_STATES, _RANKING_STATES = 60_000, 6000
 _TRIAL_WORK, _CONFIRMING_WORK = 3e5, 1.2e6
-_FITTING_SECONDS = 2.0
 _ATTEMPTS, _CANDIDATES = 3, 2
 _CONFIDENCE = 1.5
 """A set is confirmed once its mean return clears the target by this many standard errors."""
-_COLLECTING_SHARE, _SEARCHING_SHARE = 0.1, 0.65
+_SEARCHING_SHARE = 0.65
 _CUT_SHORT = (
     "`max_seconds` ended the search early, so a smaller set may do. With more time, the same call gets further."
 )
 _FEW_EPISODES = "`max_seconds` set the number of episodes that confirm the choice."
-
-
-@dataclass(frozen=True)
-class _Tried:
-    """A filler, and what the agent did behind it."""
-
-    filler: Filler
-    returns: np.ndarray
-    reached: np.ndarray
-
-    @property
-    def nbytes(self) -> int:
-        return self.reached.nbytes + sum(layer.nbytes for layer in self.filler.regression.layers)
-
-
-class FillerRunner:
-    """Plays whole episodes behind fillers. The same `label` gives the same episodes, so returns can be paired."""
-
-    def __init__(self, problem: Problem) -> None:
-        self.problem, self.reader = problem, Reader.of(problem.features, problem.units)
-        occupancy = problem.occupancy
-        in_time = _COLLECTING_SHARE * current_run().seconds_left / occupancy.step_seconds
-        episodes = occupancy.at_least(
-            int(min(problem.options.n_states or _OWN_STATES, occupancy.most_states, in_time)) + 1
-        )
-        self.own = View(episodes.rows, episodes.masks)[thin(np.arange(len(episodes.rows)), _OWN_STATES)]
-        self.states = self.own.rows
-
-    def count(self, work: float, fewest: int, most: int) -> int:
-        return int(np.clip(self.problem.world.steps(work) / self.problem.occupancy.mean_length, fewest, most))
-
-    def seeds(self, count: int, *label: int | str) -> np.ndarray:
-        return np.random.default_rng(self.problem.seed("filler", *label)).integers(2**31, size=count)
-
-    def constant(self, kept: np.ndarray) -> Filler:
-        """The filler that always shows the mean."""
-        blank = blank_filler(self.reader, self.states, kept, 0)
-        return replace(blank, regression=replace(blank.regression, spread=0 * blank.regression.spread))
-
-    def returns(self, fillers: list[Filler | None], seeds: np.ndarray) -> np.ndarray:
-        """`(fillers, seeds)`. None hides nothing."""
-        tasks = [(filler, part) for filler in fillers for part in np.array_split(seeds, min(len(seeds), 2))]
-        found = self.map(_returns, tasks, len(fillers) * len(seeds), 0)
-        return np.concatenate(found).reshape(len(fillers), -1)
-
-    def map(self, function: Callable, tasks: list, episodes: int, fits: int) -> list:
-        """It expects nothing, so that work goes on until the deadline and is not turned away on a guess."""
-        problem = self.problem
-        seconds = episodes * problem.occupancy.mean_length * problem.occupancy.step_seconds + fits * _FITTING_SECONDS
-        current_run().stage("Trying fillers", 0.0)
-        return problem.workers.map(function, [problem.shared_world], tasks, seconds=seconds, keys=tasks)
 
 
 def select(problem: Problem, keep: float, episodes: int | None) -> Selection:
@@ -114,8 +51,8 @@ class _Search:
     def __init__(self, runner: FillerRunner, keep: float, episodes: int | None) -> None:
         self.runner, self.problem, self.keep = runner, runner.problem, keep
         self.episodes = episodes or runner.count(_TRIAL_WORK, 12, 400)
-        self.path: list[_Tried] = []
-        self.failed: _Tried | None = None
+        self.path: list[Tried] = []
+        self.failed: Tried | None = None
         self.reached = runner.states[:0]
 
     def run(self) -> None:
@@ -123,7 +60,7 @@ class _Search:
         self.seeds = runner.seeds(self.episodes, "search")
         self.none, self.full = runner.returns([runner.constant(np.zeros(n, bool)), None], self.seeds)
         kept, stride, run = np.ones(n, bool), max(n // 8, 1), current_run()
-        run.later_seconds = 3 * n * _FITTING_SECONDS
+        run.later_seconds = 3 * n * FITTING_SECONDS
         while kept.any():
             changes = self._changes(kept)
             order, unread = np.array(sorted(changes, key=changes.__getitem__)), list(changes.values()).count(0)
@@ -145,7 +82,7 @@ class _Search:
             (returns,) = self.runner.returns([filler], self.seeds)
             margin, error = margin_over_target(self.none, returns, self.full, 1 - (1 - self.keep) / 2)
             if margin >= error - 1e-9 * np.abs(self.full).max():
-                self.path.append(_Tried(filler, returns, self.reached[:0]))
+                self.path.append(Tried(filler, returns, self.reached[:0]))
                 return True
         return False
 
@@ -166,7 +103,7 @@ class _Search:
                 for one in starts
             ]
             tasks = [(blank, states, self.seeds, seed, device) for blank in blanks]
-            tries: list[_Tried] = self.runner.map(_fit_and_play, tasks, len(tasks) * len(self.seeds), len(tasks))
+            tries: list[Tried] = self.runner.map(fit_and_play, tasks, len(tasks) * len(self.seeds), len(tasks))
             self.reached = thin(np.vstack([self.reached, *(one.reached for one in tries)]), _REACHED_STATES)
             best = max(tries, key=lambda one: one.returns.mean())
             margin, error = margin_over_target(self.none, best.returns, self.full, self.keep)
@@ -261,40 +198,3 @@ def _rejection(filler: Filler, found: np.ndarray, none: np.ndarray, full: np.nda
 
 def _without(names: tuple[str, ...], hidden: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(name for name in names if name not in hidden)
-
-
-def blank_filler(reader: Reader, states: np.ndarray, kept: np.ndarray, seed: int, depth: int = _DEPTH) -> Filler:
-    """A filler that has yet to be fitted to these states."""
-    seen = reader.features.expand(kept)
-    inputs, targets = states[:, seen], states[:, ~seen]
-    model: Regression = training.untrained(inputs, targets, targets.std(axis=0, dtype=float), _WIDTH, depth, seed)
-    limits = np.array([targets.min(axis=0), targets.max(axis=0)], float)
-    hidden = tuple(itertools.compress(reader.names, ~kept))
-    return Filler(hidden, reader, model, limits, (targets == targets.round()).all(axis=0))
-
-
-def _fit_and_play(world: World, task: tuple[Filler, np.ndarray, np.ndarray, int, str]) -> _Tried:
-    filler, states, seeds, seed, device = task
-    inputs, targets = states[:, ~filler.hidden_columns], states[:, filler.hidden_columns]
-    model = filler.regression
-    if model.spread.any():
-        updates = int(min(_UPDATES, 8 * np.sqrt(len(np.unique(row_bytes(states)))) + 200))
-        model = training.train(model, inputs, targets, updates, False, seed, device)
-    filler = replace(filler, regression=model, limits=np.array([targets.min(axis=0), targets.max(axis=0)], float))
-    episodes = _play(world, filler, seeds)
-    return _Tried(filler, episodes.returns, thin(episodes.rows, _REACHED_STATES // 4))
-
-
-def _returns(world: World, task: tuple[Filler | None, np.ndarray]) -> np.ndarray:
-    return _play(world, *task).returns
-
-
-def _play(world: World, filler: Filler | None, seeds: np.ndarray) -> Episodes:
-    if filler:
-        world = replace(world, policy=replace(world.policy, actor=partial(_behind, filler, world.policy.actor)))
-    with private_globals(derive_seed(int(seeds[0]), "globals")):
-        return play_episodes(world, seeds, cut=world.profile.patience)
-
-
-def _behind(filler: Filler, actor: Actor, rows: np.ndarray, *others: Any) -> Any:
-    return actor(filler.fill(rows), *others)

@@ -12,7 +12,7 @@ import numpy as np
 from sverl_gym.conditionals.coding import MOST_MODELLED_COLUMNS
 from sverl_gym.errors import InputError
 from sverl_gym.explainer.exact import ExactMode
-from sverl_gym.explainer.fillers import FillerRunner
+from sverl_gym.explainer.filler_runs import FillerRunner
 from sverl_gym.explainer.options import Question
 from sverl_gym.explainer.problem import Problem
 from sverl_gym.explainer.sampled import SampledMode

@@ -1,6 +1,8 @@
 import copy
 import itertools
 import time
+from types import SimpleNamespace
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -11,6 +13,7 @@ from stable_baselines3 import PPO, SAC
 import sverl_gym as sv
 from sverl_agents import ConsistentAgent
 from sverl_envs import drawn_maze
+from sverl_gym.explainer import training
 from tests.toys import Signals, SignReader
 
 QUICK = {"seed": 0, "n_jobs": 1, "progress": False, "n_states": 8_000}
@@ -132,7 +135,17 @@ def test_the_budget_that_a_time_limit_picks_repeats_the_network(monkeypatch):
     explainer.fitted  # noqa: B018
     with monkeypatch.context() as patch:
         patch.setattr(time, "perf_counter", lambda: next(clock))
-        hurried = explainer.amortise(max_seconds=3.2, tolerance=0)
-    assert "max_seconds" in hurried.notes[0] and hurried.cost["seconds"] < 3.2 and hurried.cost["states"] > 4096
+        hurried = explainer.amortise(max_seconds=6, tolerance=0)
+    assert "max_seconds" in hurried.notes[0] and hurried.cost["seconds"] < 6 and hurried.cost["states"] > 4096
     again = explainer.amortise(budget=hurried.settings["budget"], tolerance=0)
     np.testing.assert_array_equal(again(dials(9)), hurried(dials(9)))
+
+
+def test_training_that_runs_late_is_shortened_and_not_lost():
+    inputs = dials(1000)
+    targets = inputs @ WEIGHTS[:, None]
+    blank = training.untrained(inputs, targets, targets.std(axis=0), 8, 1, seed=0)
+    clock = itertools.count(step=0.01)
+    with mock.patch.object(training, "time", SimpleNamespace(perf_counter=lambda: next(clock))):
+        model, hurried = training.train(blank, inputs, targets, 5000, 0, "cpu", seconds=4)
+    assert hurried and next(clock) < 4.1 and relative(model(inputs) - 21, targets - 21) < 0.2
