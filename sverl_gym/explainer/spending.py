@@ -13,7 +13,7 @@ from sverl_gym.shapley import Effects, Estimate, estimate, estimate_effects
 
 GLOBAL, LOCAL, SELECTING = (14e6, 150_000), (12e6, 30_000), (30e6, 150_000)
 """The default for rollouts: an amount of work, which `World.steps` turns into env steps, and the most rollouts."""
-_PREDICTION_WORK = 3e6
+_PREDICTION_WORK, _MOST_MORE, _SKIMMED_STATES = 3e6, 5, 128
 _FEWEST_EVALUATIONS_PER_FEATURE = 128
 _MOST_ENUMERATED_FEATURES = 16
 
@@ -49,7 +49,10 @@ def default_evaluations(game: PredictionGame, share: float) -> float:
     n = game.n_players
     if not game.noisy and n <= _MOST_ENUMERATED_FEATURES:
         return game.draws * game.n_replicates * 2**n
-    return max(share * _PREDICTION_WORK / game.evaluation_cost, fewest_evaluations(game))
+    # A few states get more work between them than one does. Hundreds are there to be skimmed, and get no more.
+    states = game.n_states / share
+    more = max(min(states**0.5, _MOST_MORE, _SKIMMED_STATES / states), 1) if game.n_states > 1 else 1
+    return max(more * share * _PREDICTION_WORK / game.evaluation_cost, fewest_evaluations(game))
 
 
 def fewest_evaluations(game: PredictionGame) -> float:

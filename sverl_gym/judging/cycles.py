@@ -4,7 +4,8 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import count
+from itertools import count, islice
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -28,6 +29,7 @@ from sverl_gym.simulator.stack import keeps_statistics
 MOST_RESETS = 16_384
 _RESETS_TO_SEE_AN_EFFECT, _STEPS_TO_SEE_AN_EFFECT = 2048, 20_000
 _MOST_STEPS, _FEWEST_EPISODES = 60_000, 256
+_MOST_OBJECTS, _MOST_PARTS = 500, 200
 _MOST_CHECKPOINTS, _MOST_BYTES = 512, 2**26
 
 
@@ -159,26 +161,49 @@ def _episodes(world: World, seeded: bool, seed: int) -> Iterator[gym.Env]:
 
 def _keeps_counting(begin: Callable[[int], Iterator[gym.Env]]) -> bool:
     """Whether some number moves on from episode to episode: alike for all seeds, or nearly always the same way."""
-    runs = _numbers(begin, 0, float), _numbers(begin, 10**6, float)
-    changes = (np.diff(np.array([[state.get(key, 0) for state in run] for run in runs], float)) for key in runs[0][0])
-    return bool(_position(begin, runs)) or any(abs(np.sign(change).sum()) >= 0.8 * change.size for change in changes)
+    runs = [_watch(begin, seed, _all_numbers) for seed in (0, 10**6)]
+    tables = (np.array([[state.get(key, 0) for state in run] for run in runs], float) for key in runs[0][0])
+    return bool(_seedless(*runs)) or any(abs(np.sign(np.diff(one)).mean()) >= 0.8 for one in tables)
 
 
-def _position(begin: Callable[[int], Iterator[gym.Env]], runs: tuple[list[dict], ...] = ()) -> list[tuple[int, str]]:
+def _position(begin: Callable[[int], Iterator[gym.Env]]) -> list[tuple[int, str]]:
     """The whole numbers in the env that do not depend on the seeds. When they come round again, so has the env."""
-    one, other = runs or (_numbers(begin, 0, int), _numbers(begin, 10**6, int))
+    return _seedless(*(_watch(begin, seed, _whole_numbers) for seed in (0, 10**6)))
+
+
+def _watch(begin: Callable[[int], Iterator[gym.Env]], seed: int, read: Callable[[gym.Env], dict]) -> list[dict]:
+    return [read(env) for _, env in zip(range(12), begin(seed), strict=False)][1:]
+
+
+def _seedless(one: list[dict], other: list[dict]) -> list[Any]:
+    """The keys on which two runs agree throughout, if any of them changes."""
     shared = [key for key in one[-1] if all(a.get(key) == b.get(key) for a, b in zip(one, other, strict=True))]
     return shared if any(len({state.get(key) for state in one}) > 1 for key in shared) else []
 
 
-def _numbers(begin: Callable[[int], Iterator[gym.Env]], seed: int, kind: type) -> list[dict[tuple[int, str], Any]]:
-    """The env's whole numbers, and those of this `kind`, before each of a few episodes."""
-    return [
-        {
-            (depth, name): value
-            for depth, layer in enumerate(layers(env))
-            for name, value in vars(layer).items()
-            if isinstance(value, int | np.integer | kind) and name != "_np_random_seed" and not keeps_statistics(layer)
-        }
-        for _, env in zip(range(12), begin(seed), strict=False)
-    ][1:]
+def _whole_numbers(env: gym.Env) -> dict[tuple[int, str], int]:
+    return {
+        (depth, name): value
+        for depth, layer in enumerate(layers(env))
+        for name, value in vars(layer).items()
+        if isinstance(value, int | np.integer) and name != "_np_random_seed" and not keeps_statistics(layer)
+    }
+
+
+def _all_numbers(env: gym.Env) -> dict[tuple, Any]:
+    """The numbers in the env and in what it holds, such as a data feed or the envs inside a vector env."""
+    found, seen, queue = dict[tuple, Any](), set[int](), deque[tuple[tuple, Any]]([((), env)])
+    while queue and len(seen) < _MOST_OBJECTS:
+        path, value = queue.popleft()
+        if isinstance(value, int | float | np.integer | np.floating):
+            found[path] = value
+        elif id(value) not in seen and not callable(value) and not isinstance(value, ModuleType | gym.Space):
+            seen.add(id(value))
+            if isinstance(value, gym.Wrapper) and keeps_statistics(value):
+                parts: Any = [("env", value.env)]
+            elif isinstance(value, np.ndarray | list | tuple):
+                parts = enumerate(value.flat if isinstance(value, np.ndarray) else value)
+            else:
+                parts = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).items()
+            queue += (((*path, name), part) for name, part in islice(parts, _MOST_PARTS) if name != "_np_random_seed")
+    return found

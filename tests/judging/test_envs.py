@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -374,24 +375,26 @@ def test_a_pointer_that_moves_with_the_steps_is_followed_in_an_env_that_never_re
     class Feed(Signals):
         """It reads on through a series, whose second half pays three times as much. Episodes differ in length."""
 
-        pointer = 0
+        def __init__(self):
+            super().__init__(2)
+            self.feed = SimpleNamespace(pointer=0)
 
         def noise(self, size):
             return np.random.default_rng().standard_normal(size)
 
         def step(self, action):
             observation, reward, *_ = super().step(action)
-            self.pointer = (self.pointer + 1) % 200
+            self.feed.pointer = (self.feed.pointer + 1) % 200
             return (
                 observation,
-                reward * (3 if self.pointer >= 100 else 1),
+                reward * (3 if self.feed.pointer >= 100 else 1),
                 False,
                 self.t >= 3 + (observation[1] > 0),
                 {},
             )
 
     def make():
-        env = Feed(2)
+        env = Feed()
         env.held = holds and sqlite3.connect(":memory:")
         return env
 
