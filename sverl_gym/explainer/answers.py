@@ -129,7 +129,7 @@ def _settings(problem: Problem, question: Question, answer: Answer, averaged: bo
         "seed": options.seed,
         "estimator": answer.estimate.estimator,
         "gamma": options.gamma,
-        "horizon": options.horizon,
+        "horizon": question.horizon or options.horizon,
         "deterministic": options.deterministic,
         "tolerance": question.tolerance,
         "budget": question.budget,

@@ -136,6 +136,8 @@ class Question:
     effects: bool
     effort: float = 1.0
     """The share of the default budget that it gets."""
+    horizon: int | None = None
+    """In place of the explainer's."""
     patience: float = 1.0
     """The share of its budget at which it gives up, if no value stands out from its error."""
 

@@ -164,7 +164,7 @@ class SampledMode:
 
     def _by_coalition(self, starts: Broadcast, view: View | None, question: Question, share: float) -> Answer:
         problem, options, fits = self.problem, self.problem.options, self.fits
-        settings = problem.rollout_settings(options.gamma, options.horizon)
+        settings = problem.rollout_settings(options.gamma, question.horizon or options.horizon)
         game = PerformanceGame(settings, fits.models("performance"), starts, question.scope)
         default = share * default_steps(settings, GLOBAL if question.scope == "global" else LOCAL)
         spending = Spending.on(problem, question, view, default)

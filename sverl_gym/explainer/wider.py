@@ -24,7 +24,8 @@ _STRETCHES = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _PAIRS = 32
 _CLEAR, _FAINT = 5.0, 3.0
 """A loss, in standard errors, that can be shared out among the features, and one that is merely there."""
-_EFFORT, _TOLERANCE, _ATTEMPTS = 0.6, 0.05, 3
+_EFFORT, _TOLERANCE, _ATTEMPTS = 0.5, 0.05, 3
+_STEPS_AFTER, _LONG_EPISODE = 150, 600
 _NO_COST = "Even with every feature hidden for {} steps from here, no loss of return shows."
 _NO_ROOM = "There was no budget or time left to find how long a blind stretch must be to cost return."
 _ENDLESS = "After a blind stretch from here, the agent may never finish. Pass a `horizon` to measure what that costs."
@@ -67,9 +68,8 @@ def played(
         for steps in stretches[:_ATTEMPTS]:
             budget = question.budget and max(int(search.left), 1)
             tolerance = question.tolerance and max(question.tolerance, _TOLERANCE)
-            wider = ask(
-                Question("performance", steps, question.start, question.estimator, budget, tolerance, False, _EFFORT)
-            )
+            asked = Question("performance", steps, question.start, question.estimator, budget, tolerance, False)
+            wider = ask(replace(asked, effort=_EFFORT, horizon=search.horizon(steps)))
             search.spent += wider.cost["env_steps"]
             if wider.significant().any() or question.budget or "stopped_by" in wider.diagnostics:
                 break
@@ -97,6 +97,12 @@ class _Search:
     def left(self) -> float:
         return self._budget - self.spent
 
+    def horizon(self, steps: int) -> int | None:
+        """In long and costly episodes, only the steps soon after the stretch count. The rest add mostly noise."""
+        settings = self._settings
+        costly = settings.typical > _LONG_EPISODE and not settings.world.value.steps_as_a_batch
+        return steps + _STEPS_AFTER if costly else settings.horizon
+
     def stretches(self) -> Sequence[int]:
         """The shortest stretch with a clear loss, and some longer ones to fall back on."""
         first = bisect_left(self.ladder, True, key=lambda steps: self._loss(steps) >= _CLEAR)
@@ -105,7 +111,12 @@ class _Search:
 
     def _loss(self, steps: int) -> float:
         """In standard errors."""
-        game = PerformanceGame(self._settings, self._mode.fits.models("performance"), self._starts, steps)
+        game = PerformanceGame(
+            replace(self._settings, horizon=self.horizon(steps)),
+            self._mode.fits.models("performance"),
+            self._starts,
+            steps,
+        )
         pairs = int(np.clip(self.left / 16 / (2 * game.typical_cost), _PAIRS // 4, _PAIRS))
         coalitions, allowance = np.outer([False, True], np.ones(game.n_players, bool)), self.left / pairs
         seeds = (self._mode.problem.seed("wider", steps, pair) for pair in range(pairs))

@@ -47,9 +47,12 @@ def describe(result: Explanation) -> Summary:
     if "title" in result.settings:
         return Summary(question(result), _tables_by_output(shown) if shown.output_names else [_table(shown)], found)
     if wider := result.wider:
+        horizon = wider.settings.get("horizon")
+        counted = f", in the return of the next {horizon} steps" if horizon != result.settings.get("horizon") else ""
         blocks += [
             "No value differs from zero: the agent recovers from one blind step here. The shortest blind stretch found "
-            f"to cost return is {wider.scope} steps. Over those steps (`result.wider`), the features are worth:",
+            f"to cost return is {wider.scope} steps. Over those steps (`result.wider`), the features are "
+            f"worth{counted}:",
             *_values(wider.focused())[1:],
         ]
         found += [
