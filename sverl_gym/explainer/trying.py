@@ -15,9 +15,10 @@ from sverl_gym.rollouts.engine import Plan, finite_returns, roll_out
 from sverl_gym.rollouts.starts import Starts
 from sverl_gym.rollouts.world import World
 from sverl_gym.run import current_run
+from sverl_gym.shapley.estimates import mean_and_error
 from sverl_gym.simulator import Start
 
-_SCREENING, _NARROWING, _CONFIRMING = 5e6, 2e6, 2e6
+_SCREENING, _NARROWING, _CONFIRMING, _DECIDING = 5e6, 2e6, 2e6, 4e6
 """The work of each stage. Screening takes up to three times its own, if that covers every step."""
 _NARROWED, _FEWEST_STEPS, _MOST_ACTIONS, _RANDOM_ACTIONS = 24, 8, 128, 3
 
@@ -53,6 +54,12 @@ class Trial:
     def regrets(self) -> np.ndarray:
         return (self.returns[:, self.better] - self.returns[:, 0])[-self.fresh :]
 
+    @property
+    def may_be_a_mistake(self) -> bool:
+        """The regret is too large to dismiss, and too noisy to be sure of."""
+        regret, error = mean_and_error(self.regrets)
+        return bool(error / 2 < regret < 4 * error)
+
     def _scored(self, choose: Callable) -> np.ndarray:
         """Each repeat scores the action that the other repeats choose, so that luck is not taken for a stake."""
         table = self.returns[:, : len(self.actions)]
@@ -84,10 +91,9 @@ def played(locator: Locator, states: list[State], taken: np.ndarray, key_steps: 
         player.play(_leading(trials, _NARROWED // 2, _NARROWED // 2), _NARROWING, 2, 32)
         finalists = _leading(trials, max(key_steps + 2, 5), key_steps + 1)
         finalists += [trials[0]] * all(trial.step for trial in finalists)
-        before = [len(trial.returns) for trial in finalists]
-        player.play(finalists, _CONFIRMING, 12, 128)
-        for trial, rows in zip(finalists, before, strict=True):
-            trial.fresh = len(trial.returns) - rows
+        player.confirm(finalists, _CONFIRMING)
+        if doubtful := [trial for trial in finalists if trial.may_be_a_mistake]:
+            player.confirm(sorted(doubtful, key=lambda trial: trial.regrets.mean())[-2:], _DECIDING)
     return trials, player.spent
 
 
@@ -131,6 +137,13 @@ class _Player:
         self._starts = {trial.step: start for trial, start in zip(trials, starts, strict=True)}
         self.play(trials, _SCREENING, fewest, 16 if self.noisy else 1)
         return trials
+
+    def confirm(self, trials: list[Trial], work: float) -> None:
+        """Add repeats that had no part in picking these trials, and judge them by those alone."""
+        before = [len(trial.returns) for trial in trials]
+        self.play(trials, work, 12, 128)
+        for trial, rows in zip(trials, before, strict=True):
+            trial.fresh = len(trial.returns) - rows
 
     def play(self, trials: list[Trial], work: float, fewest: int, most: int) -> None:
         """Add the same number of repeats to each trial."""
