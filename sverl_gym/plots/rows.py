@@ -36,7 +36,7 @@ def bars(result: Explanation, ax: Axes | None = None, *, top: int = TOP, level: 
         return upper
     ranking, reach = rank(result, top), critical_value(level, result.degrees_of_freedom)
     intervals = f", with {100 * level:g}% intervals" if ranking.error.any() else ""
-    intervals += "\n(thick: sampling alone; thin: with the conditional's error)" if ranking.model_error.any() else ""
+    intervals += "\n(thick: sampling alone; thin: with model error)" if ranking.model_error.any() else ""
     label = f"{'mean size of the share' if result.many else 'share'} of {wording.quantity(result)}{intervals}"
     if result.output_names is None:
         ax = style.axes(ax, WIDTH, _height(ranking))

@@ -89,7 +89,7 @@ def name_rows(ax: Axes, names: Sequence[str], fontsize: float = 10) -> None:
 
 def caption(ax: Axes, title: str, xlabel: str = "", width: int = 62) -> None:
     ax.set_title(textwrap.fill(title, width), fontsize=11, **LITERAL)
-    ax.set_xlabel(textwrap.fill(xlabel, width + 8), **LITERAL)
+    ax.set_xlabel("\n".join(textwrap.fill(line, width + 8) for line in xlabel.splitlines()), **LITERAL)
     ax.spines[["top", "right"]].set_visible(False)
 
 
