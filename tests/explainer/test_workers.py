@@ -143,6 +143,8 @@ def test_a_dask_cluster_gives_the_same_numbers_and_outlives_a_killed_worker(alon
 
 
 INTERRUPTED = """
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 import sverl_gym as sv
 from tests.toys import Signals, SignReader
 sv.explain(SignReader(), Signals(), budget=10**9, tolerance=0, n_states=1000, n_jobs=2, progress=False)
