@@ -72,7 +72,7 @@ def held_out_errors(settings: Settings) -> None:
     for entry in shared_agents(settings, *(["ppo-CartPole"] if settings.quick else [])):
         explainer = sv.Explainer(entry.agent, entry.env, n_states=32_000, seed=1, **QUIET)
         fitted, problem = explainer.fitted, explainer._problem
-        source = Source(problem.layout.columns, problem.features.owner, problem.policy.outputs, 0.0, None, 0)
+        source = Source(problem.layout.columns, problem.features.owner, problem.policy.outputs, None, 0)
         selector = ConditionalSelector(source, fitted.visits, seed=2, device="cpu")
         errors, cells = [], []
         for name in names:

@@ -90,7 +90,7 @@ def _cases(env_id: str, options: dict[str, int], agent: Any, states: int, seeds:
     """Games at random visited states where the features matter."""
     env = gym.make(env_id, **options)
     layout, actions = find_layout(env), find_actions(env)
-    model = find_model(lambda: gym.make(env_id, **options), layout, actions)
+    model = find_model(lambda: gym.make(env_id, **options), layout)
     policy = make_policy(agent(env), layout, actions)
     solver = Solver(model, policy, find_features(env, layout), gamma=1.0, horizon=None, time_limit=None)
     cases: list[Case] = []

@@ -62,7 +62,7 @@ class SharedGenerator(np.random.Generator):
         return self._shared(super().standard_normal, size, dtype)
 
     def _shared(self, draw: Any, size: Any, dtype: Any) -> Any:
-        shape = tuple(size) if isinstance(size, tuple | list) else (size,)
+        shape = tuple(size) if isinstance(size, (tuple, list)) else (size,)
         if shape[:1] != (len(self.streams),):
             return draw(size, dtype)
         return draw((self._count, *shape[1:]), dtype).take(self.streams, axis=0)

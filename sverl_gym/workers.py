@@ -77,6 +77,11 @@ class Workers:
         """The caller's choice, else that of joblib's `parallel_config`, else all cores."""
         return self._n_jobs or joblib.parallel.get_active_backend()[1] or -1
 
+    @property
+    def running(self) -> int:
+        """How many tasks can run at once without starting any more workers."""
+        return joblib.effective_n_jobs(self.n_jobs) if self._started else 1
+
     def map[T](
         self,
         function: Callable[..., T],

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from sverl_gym.arrays import thin
 from sverl_gym.conditionals.coding import MOST_MODELLED_COLUMNS, Coding, Kinds
 from sverl_gym.conditionals.empirical import MOST_INDEX_BYTES, Empirical, Marginal, distinct, index_bytes
 from sverl_gym.conditionals.gaussians import n_products
-from sverl_gym.conditionals.interface import Conditional, Custom, Source, Trainable, Visits, thin
+from sverl_gym.conditionals.interface import Conditional, Custom, Source, Trainable, Visits
 from sverl_gym.conditionals.mixture import STATES_FOR_EM, Block, Mixture, Structure
 from sverl_gym.conditionals.neighbours import Neighbours
 from sverl_gym.conditionals.scoring import HeldOutScorer, clearly_lower, random_queries

@@ -70,11 +70,11 @@ class Coding(Stored, tag="Coding"):
 
     def encode(self, rows: np.ndarray, observed: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Scores `(m, R)` and one-hot categories `(m, C, L)`, zero where hidden or of a level never seen."""
-        scores = self.warp.forward(rows[:, self.real])
-        categories = rows[:, self.categorical, None] == self.levels
+        scores = self.warp.forward(rows.take(self.real, 1))
+        categories = rows.take(self.categorical, 1)[..., None] == self.levels
         if observed is not None:
-            scores = np.where(observed[:, self.real], scores, 0)
-            categories &= observed[:, self.categorical, None]
+            scores = np.where(observed.take(self.real, 1), scores, 0)
+            categories &= observed.take(self.categorical, 1)[..., None]
         return scores, categories.astype(np.float32)
 
     def encode_smoothly(self, rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -125,7 +125,7 @@ def check_width(name: str, n_columns: int) -> None:
 
 def pick(weights: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
     """Indices along the first axis of `weights`, drawn in proportion by inverting their distribution at `uniforms`."""
-    if uniforms.size < _LONG_ROW:
+    if uniforms.size < _LONG_ROW and len(weights) > 2:
         totals = weights.cumsum(axis=0)
     else:  # The same sums, several times as fast: cumsum adds one number at a time.
         totals = weights.copy()

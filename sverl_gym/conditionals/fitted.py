@@ -5,9 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
+from sverl_gym.arrays import thin
 from sverl_gym.conditionals.alternatives import alternative
 from sverl_gym.conditionals.empirical import Empirical
-from sverl_gym.conditionals.interface import Conditional, Visits, thin
+from sverl_gym.conditionals.interface import Conditional, Visits
+from sverl_gym.conditionals.sharpened import Sharpened
 from sverl_gym.conditionals.storage import Stored
 from sverl_gym.workers import one_thread
 
@@ -40,6 +42,14 @@ class Fitted(Stored, tag="Fitted"):
             pairs = enumerate(zip(self.replicates, self.visits, strict=True))
             found = [alternative(model, visits, place) for place, (model, visits) in pairs]
         return [model for model in found if model is not None]
+
+    @property
+    def sharpened(self) -> list[Conditional]:
+        """The replicates in a sharper form, if they have one. Its noise shows only between separate sets of states."""
+        if self.visits[0].rows is self.visits[-1].rows:
+            return []
+        found = list(filter(None, map(Sharpened.of, self.replicates, self.visits, strict=True)))
+        return [*found] if len(found) == len(self.replicates) else []
 
     def outside(self, rows: np.ndarray) -> np.ndarray:
         """For each row, whether it lies outside the states that the conditional was fitted on.

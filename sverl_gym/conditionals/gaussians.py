@@ -106,8 +106,8 @@ def n_products(width: int) -> int:
 def products(scores: np.ndarray) -> np.ndarray:
     """One, the scores `(N, d)`, and their products in pairs: `(N, F)`. A Gaussian's log density is linear in these."""
     first, second = _pairs(scores.shape[1])
-    padded = np.ones((len(scores), scores.shape[1] + 1))
-    padded[:, 1:] = scores
+    padded = np.empty((len(scores), scores.shape[1] + 1))
+    padded[:, 0], padded[:, 1:] = 1, scores
     return padded.take(first, axis=1) * padded.take(second, axis=1)
 
 

@@ -108,8 +108,6 @@ class Source:
     """The feature that each column belongs to, or -1 for a column that is never observed."""
     outputs: Callable[[np.ndarray], np.ndarray]
     """The policy, from rows `(m, D)` to `(m, k)`."""
-    output_cost: float
-    """Microseconds per row of `outputs`."""
     collect: Callable[[int, int], list[Visits]] | None
     """Independent sets of visited states, given how many sets and how many states in each."""
     most_states: int
@@ -120,24 +118,9 @@ class Source:
     """Distinct states that a random policy reached."""
 
 
-def thin(rows: np.ndarray, most: int) -> np.ndarray:
-    """At most `most` of the rows, in order. The choice is fixed but irregular, as a stride could match a gait."""
-    if len(rows) <= most:
-        return rows
-    return rows[np.sort(np.random.default_rng(0).choice(len(rows), most, replace=False))]
-
-
 def random_masks(owner: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """The observed columns `(count, D)` of coalitions drawn as Shapley values weigh them: each size equally often."""
     n_features = owner.max() + 1
     places = rng.random((count, n_features)).argsort(axis=1)
     coalitions = places < rng.integers(n_features, size=(count, 1))
     return coalitions[:, owner] & (owner >= 0)
-
-
-def equal_runs(labels: np.ndarray, longest: int) -> list[slice]:
-    """The stretches over which `labels` stay the same, cut to at most `longest` entries."""
-    changes = labels[1:] != labels[:-1]
-    changes[longest - 1 :: longest] = True
-    edges = (changes.nonzero()[0] + 1).tolist()
-    return list(map(slice, [0, *edges], [*edges, len(labels)], strict=True))

@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 
+from sverl_gym.arrays import thin
 from sverl_gym.conditionals.coding import Coding
 from sverl_gym.conditionals.gaussians import n_products
-from sverl_gym.conditionals.interface import Visits, thin
+from sverl_gym.conditionals.interface import Visits
 from sverl_gym.conditionals.nearest import Nearest
 from sverl_gym.conditionals.stack import Stack, Whitened
 from sverl_gym.conditionals.storage import Stored
@@ -104,27 +106,25 @@ class Mixture(Stored, tag="Mixture"):
         scores, categories = coding.encode(rows, observed)
         picks, beyond = np.empty(categories.shape[:2], np.intp), []
         for stack in self.stacks:
-            real, categorical, seen = stack.real, stack.categorical, observed[:, coding.real[stack.real]]
+            real, categorical, seen = stack.real, stack.categorical, observed.take(coding.real[stack.real], 1)
             scores[:, real], picks[:, categorical], distances = stack.draw(
-                scores[:, real], seen, categories[:, categorical], replicates, rng
+                scores.take(real, 1), seen, categories.take(categorical, 1), replicates, rng
             )
-            beyond.append(distances > _reach(seen.sum(axis=2), stack.n_components))
+            beyond.append(distances > _reach(seen.shape[2], stack.n_components).take(np.add.reduce(seen, axis=2)))
         drawn = coding.fill(rows, observed, scores, picks)
         for blocks, far in zip(self.nearest, beyond, strict=False):
-            for place in np.flatnonzero(far.any(axis=0)):
-                self._fall_back(blocks[place], np.flatnonzero(far[:, place]), drawn, observed, replicates)
+            for place in set(far.nonzero()[1].tolist()):
+                self._fall_back(blocks[place], far[:, place].nonzero()[0], drawn, observed, replicates)
         return drawn
 
     def _fall_back(
         self, nearest: Nearest, which: np.ndarray, drawn: np.ndarray, observed: np.ndarray, replicates: np.ndarray
     ) -> None:
         """Overwrite the hidden entries of one block in some rows of `drawn`."""
-        rows, seen = drawn[which], observed[which]
+        rows, seen, columns, real = drawn.take(which, 0), observed.take(which, 0), nearest.columns, self.coding.real
         values = rows.astype(float)
-        values[:, nearest.columns] = nearest.complete(
-            rows[:, nearest.columns], seen[:, nearest.columns], replicates[which]
-        )
-        values[:, self.coding.real] = self.coding.confine(values[:, self.coding.real])
+        values[:, columns] = nearest.complete(rows.take(columns, 1), seen.take(columns, 1), replicates[which])
+        values[:, real] = self.coding.confine(values.take(real, 1))
         drawn[which] = np.where(seen, rows, values)
 
 
@@ -134,8 +134,13 @@ def _fit_nearest(coding: Coding, block: Block, rows: np.ndarray, rng: np.random.
     return Nearest.fit(columns, len(block.real), rows if len(columns) > 1 else rows[:1], _COVERING_STATES, rng)
 
 
-def _reach(n_seen: np.ndarray, n_components: int) -> np.ndarray | float:
-    """The squared distance from a component at which the data end. Gaussian data go on into their tails."""
+@cache
+def _reach(width: int, n_components: int) -> np.ndarray:
+    """By the number of columns seen, the squared distance from a component at which the data end.
+
+    Gaussian data go on into their tails.
+    """
+    n_seen = np.arange(width + 1)
     if n_components == 1:
         return n_seen + REACH**2
     return n_seen + _MARGIN * np.sqrt(np.maximum(n_seen / _FEW_COLUMNS, 1))

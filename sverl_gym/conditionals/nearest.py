@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from sverl_gym.conditionals.interface import equal_runs
+from sverl_gym.arrays import equal_runs
 from sverl_gym.conditionals.storage import Stored
 
 _ROUNDS = 16
@@ -46,15 +46,19 @@ class Nearest(Stored, tag="Nearest"):
     def complete(self, values: np.ndarray, seen: np.ndarray, replicates: np.ndarray) -> np.ndarray:
         """For each of `values` `(m, d)`, the state of its replicate that is nearest on the `seen` entries."""
         centre, terms = self._terms
-        queries = np.hstack([np.where(seen, (values - centre) / self.spread, 0), seen], dtype=np.float32)
+        queries = np.concatenate([seen * (values - centre) / self.spread, seen], axis=1, dtype=np.float32)
         places, each = np.empty(len(values), np.intp), terms.shape[2]
         for run in equal_runs(replicates, max(_CHUNK_NUMBERS // each, 1)):
             (queries[run] @ terms[replicates[run.start]]).argmax(axis=1, out=places[run])
-        states = self.states[places + each * replicates]
-        if not len(self._identities[0]):
+        states = self.states.take(places + each * replicates, axis=0)
+        if not self.has_identities:
             return states
         gaps = np.where(seen, (values - states.astype(float)) / self.spread, 0)
         return states + self.spread * self._corrections(gaps, seen)
+
+    @property
+    def has_identities(self) -> bool:
+        return len(self._identities[0]) > 0
 
     def _corrections(self, gaps: np.ndarray, seen: np.ndarray) -> np.ndarray:
         """The shortest moves of the hidden entries that keep linear identities true when the seen ones move by `gaps`.

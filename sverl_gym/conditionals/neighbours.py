@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 lazy from scipy.sparse import csr_array
 
+from sverl_gym.arrays import thin
 from sverl_gym.conditionals.gaussians import relative_odds
-from sverl_gym.conditionals.interface import Visits, thin
+from sverl_gym.conditionals.interface import Visits
 from sverl_gym.conditionals.storage import Stored
 from sverl_gym.randomness import gumbel_rows
 

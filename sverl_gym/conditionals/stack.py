@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
+from sverl_gym.arrays import equal_runs, in_chunks
 from sverl_gym.conditionals.coding import pick
 from sverl_gym.conditionals.gaussians import Components, invert, n_products, products, quadratic_form
-from sverl_gym.conditionals.interface import equal_runs
 from sverl_gym.conditionals.mask_table import MaskTable
 from sverl_gym.conditionals.storage import Stored
 from sverl_gym.randomness import gumbel_rows
@@ -17,6 +17,7 @@ _LEAST_SPREAD = 1e-14
 _OUT_OF_RANGE = 2.5
 _TIED = 1e-5
 _CHUNK_NUMBERS = 2**17
+_ROWS_WORTH_SORTING = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,9 +68,7 @@ class Stack(Stored, tag="Stack"):
         uniforms = rng.random((*shape, 1 + categories.shape[2]))
         blocks = replicates[:, None] * shape[1] + np.arange(shape[1])
         flat = [one.reshape(blocks.size, *one.shape[2:]) for one in (blocks, scores, seen, categories, noise, uniforms)]
-        starts = range(0, max(blocks.size, 1), self._chunk)
-        parts = [self._draw(*(array[start : start + self._chunk] for array in flat)) for start in starts]
-        drawn, picks, distances = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
+        drawn, picks, distances = in_chunks(self._draw, self._chunk, *flat)
         return drawn.reshape(scores.shape), picks.reshape(categories.shape[:3]), distances.reshape(shape)
 
     def _draw(
@@ -85,29 +84,28 @@ class Stack(Stored, tag="Stack"):
         places, count = self._places(blocks, seen), self.n_components
         readers, _, precisions = self._table.arrays
         known = _apply(readers.take(places, axis=0), scores)
-        chosen = np.zeros_like(places)
+        chosen = np.zeros(len(places), np.intp)
         if count > 1 and len(places):
-            order = places.argsort(kind="stable")
+            order = places.argsort(kind="stable") if len(places) > _ROWS_WORTH_SORTING else slice(None)
             logits = self._logits(places[order], known[order], categories[order], uniforms[order, 0])
             chosen[order] = self._best_in_range(logits, np.where(seen, scores, np.nan)[order], blocks[order])
-        means, covariances, factors, chances = (table.take(blocks * count + chosen, axis=0) for table in self._flat)
+        components = blocks * count + chosen
+        means, covariances, factors, chances = [table.take(components, axis=0) for table in self._flat]
         precision = precisions.reshape(len(precisions) * count, *precisions.shape[2:]).take(places * count + chosen, 0)
         # Matheron's rule: draw from the whole component, then regress away the gap to what was observed. Unlike a
         # factor of each conditional covariance, it gives different coalitions nearly the same draw from the same noise.
         free, gaps = means + _apply(factors, noise), known - means
         drawn = free + _apply(covariances, _apply(precision, known - free))
-        picks = np.empty(categories.shape[:2], np.intp)
-        if self.categorical.size:
-            picks = pick(chances.transpose(2, 0, 1), uniforms[:, 1:])
+        picks = pick(chances.transpose(2, 0, 1), uniforms[:, 1:]) if self.categorical.size else uniforms[:, 1:]
         return _apply(self._mixing.take(blocks, axis=0), drawn), picks, np.vecdot(gaps, _apply(precision, gaps))
 
     def _logits(
         self, places: np.ndarray, known: np.ndarray, categories: np.ndarray, uniforms: np.ndarray
     ) -> np.ndarray:
-        """Each component's log weight and log density at what is observed, with Gumbel noise. `places` is sorted."""
+        """Each component's log weight and log density at what is observed, with Gumbel noise."""
         terms, forms = products(known), self._table.arrays[1]
         if self.categorical.size:
-            terms = np.hstack([terms, categories.reshape(len(terms), -1)])
+            terms = np.concatenate([terms, categories.reshape(len(terms), -1)], axis=1)
         logits = np.empty((len(places), self.n_components))
         for run in equal_runs(places, len(places)):
             terms[run].dot(forms[places[run.start]], logits[run])
@@ -123,7 +121,7 @@ class Stack(Stored, tag="Stack"):
         if self.ranges is None:
             return best
         scores = scores.astype(np.float32)
-        low, high = self.ranges[:, blocks, best]
+        low, high = self.ranges.reshape(2, -1, scores.shape[1]).take(blocks * self.n_components + best, axis=1)
         (rows,) = ((scores < low) | (scores > high)).any(axis=1).nonzero()
         if len(rows):
             low, high = self._ranges_by_column.take(blocks[rows] if self.ranges.shape[1] > 1 else [0], axis=2)
@@ -133,10 +131,10 @@ class Stack(Stored, tag="Stack"):
 
     def _places(self, blocks: np.ndarray, seen: np.ndarray) -> np.ndarray:
         """Where the table holds the matrices for each row's block and mask."""
-        keys = np.concatenate([blocks.astype(np.uint32)[:, None].view(np.uint8), seen.view(np.uint8)], axis=1)
+        keys = np.empty((len(blocks), 4 + seen.shape[1]), np.uint8)
+        keys[:, :4], keys[:, 4:] = blocks.astype(np.uint32)[:, None].view(np.uint8), seen
         return self._table.find(
-            np.ascontiguousarray(keys).view(f"V{keys.shape[1]}").ravel().tolist(),
-            lambda new: self._condition(blocks[new], seen[new]),
+            keys.view(f"V{keys.shape[1]}").ravel().tolist(), lambda new: self._condition(blocks[new], seen[new])
         )
 
     def _condition(self, blocks: np.ndarray, seen: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -6,9 +6,10 @@ import numpy as np
 lazy from scipy.sparse.csgraph import connected_components
 lazy from scipy.special import stdtrit
 
+from sverl_gym.arrays import thin
 from sverl_gym.conditionals.coding import Coding, Kinds
 from sverl_gym.conditionals.gaussians import n_products
-from sverl_gym.conditionals.interface import Visits, thin
+from sverl_gym.conditionals.interface import Visits
 from sverl_gym.conditionals.mixture import Block, Structure
 from sverl_gym.conditionals.scoring import clearly_lower
 from sverl_gym.conditionals.stack import Whitened

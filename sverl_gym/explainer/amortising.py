@@ -6,7 +6,7 @@ from dataclasses import astuple, replace
 
 import numpy as np
 
-from sverl_gym.conditionals.interface import thin
+from sverl_gym.arrays import thin
 from sverl_gym.conditionals.neighbours import Summary
 from sverl_gym.errors import InputError
 from sverl_gym.explainer import training
@@ -66,7 +66,7 @@ class _Trainer:
         self.labels: list[Labels] = []
         self.inputs: list[np.ndarray] = []
         self.blank: Amortised | None = None
-        self.hurried = False
+        self.hurried = self._interpolates = False
         self.batches, self.batch_seconds, self.update_seconds = 0, 0.0, _UPDATE_SECONDS
 
     def train(self, states_in_time: int | None) -> Amortised:

@@ -104,7 +104,8 @@ def _actions_taken(problem: Problem, view: View) -> np.ndarray:
 def _model_shift(answer: Answer, place: int, scalar: bool) -> np.ndarray | float:
     if answer.model_shift is None:
         return 0.0
-    return answer.model_shift[:, place] if scalar else np.split(answer.model_shift, answer.n_states, axis=1)[place]
+    by_state = answer.model_shift.reshape(len(answer.model_shift), answer.n_states, -1)
+    return by_state[:, place, 0] if scalar else by_state[:, place]
 
 
 def _one_state(answer: Answer, place: int) -> tuple[Estimate, Effects | None]:

@@ -34,7 +34,7 @@ def compare(agents: Mapping[str, Any], env: Any = None, state: Any = None, **opt
             raise InputError(f"{name!r} has no env. Pass one after the agents, or give it as (agent, env).")
         explainers[name] = Explainer(agent, own, **{**fixed, "seed": checked.seed})
     (first, names), *others = ((name, one.feature_names) for name, one in explainers.items())
-    if odd := next((name for name, theirs in others if theirs != names), None):
+    if (odd := next((name for name, theirs in others if theirs != names), None)) is not None:
         raise InputError(
             f"{first!r} and {odd!r} see different features ({len(names)} and {len(explainers[odd].feature_names)}), so "
             "their values cannot be set side by side. Name or group them alike with features=."

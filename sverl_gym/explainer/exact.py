@@ -92,7 +92,7 @@ class ExactMode:
 
     def _find_model(self) -> None:
         problem = self.problem
-        self.model = find_model(problem.world.copies.new, problem.layout, problem.policy.actions)
+        self.model = find_model(problem.world.copies.new, problem.layout)
 
     @cached_property
     def solver(self) -> Solver:

@@ -99,7 +99,7 @@ class SampledExamples:
         problem, fits, options = mode.problem, mode.fits, mode.problem.options
         fits.fit(_LIKELY_SECONDS)
         rollouts = question.kind == "performance"
-        self._mode, self._question, self._models = mode, question, fits.models(question.kind)
+        self._mode, self._question, self._models = mode, question, fits.models(question.kind, at_states=True)
         self.players, self.recurring = fits.varying(None, rollouts), fits.conditional.name == "empirical"
         labeller = Labeller(problem.features, self.players, fits.repeatable)
         if rollouts:
@@ -139,7 +139,7 @@ class SampledExamples:
 
     def validation(self) -> Validation:
         """The same states are labelled on each replicate, which is how `explain_many` estimates them."""
-        seed, second = self._mode.problem.seed, self._mode.fits.alternatives
+        seed, second = self._mode.problem.seed, self._mode.fits.alternative_to(self._models)
         repeats = 16 if self._count >= 32 else 4
         tasks = [
             Task(place, self._count, seed("held out", place // repeats), seed("validation", place))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sverl_gym.conditionals.interface import thin
+from sverl_gym.arrays import thin
 from sverl_gym.explainer import training
 from sverl_gym.explainer.problem import Problem
 from sverl_gym.features.layout import row_bytes

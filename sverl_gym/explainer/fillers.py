@@ -5,17 +5,19 @@ from dataclasses import replace
 
 import numpy as np
 
+from sverl_gym.arrays import thin
 from sverl_gym.conditionals.coding import MOST_MODELLED_COLUMNS
-from sverl_gym.conditionals.interface import thin
 from sverl_gym.errors import TooLargeError
 from sverl_gym.explainer import training
 from sverl_gym.explainer.filler_runs import FITTING_SECONDS, FillerRunner, Tried, blank_filler, fit_and_play
 from sverl_gym.explainer.problem import Problem
+from sverl_gym.explainer.selection import Margin
 from sverl_gym.results import CurvePoint, Filler, Rejection, Selection
+from sverl_gym.results.selection import CUT_SHORT
 from sverl_gym.results.wording import alike_note
 from sverl_gym.rollouts.acting import View
 from sverl_gym.run import OutOfTime, current_run
-from sverl_gym.shapley.estimates import mean_and_error
+from sverl_gym.shapley.estimates import Means, mean_and_error
 from sverl_gym.workers import one_thread
 
 _REACHED_STATES, _RANKING_STATES = 60_000, 6000
@@ -24,9 +26,6 @@ _ATTEMPTS, _CANDIDATES = 3, 2
 _CONFIDENCE = 1.5
 """A set is confirmed once its mean return clears the target by this many standard errors."""
 _SEARCHING_SHARE = 0.65
-_CUT_SHORT = (
-    "`max_seconds` ended the search early, so a smaller set may do. With more time, the same call gets further."
-)
 _FEW_EPISODES = "`max_seconds` set the number of episodes that confirm the choice."
 
 
@@ -41,7 +40,7 @@ def select(problem: Problem, keep: float, episodes: int | None) -> Selection:
         with current_run().limited(_SEARCHING_SHARE):
             search.run()
     except OutOfTime:
-        notes.append(_CUT_SHORT)
+        notes.append(CUT_SHORT)
     return _confirmed(search, keep, episodes, notes)
 
 
@@ -80,8 +79,7 @@ class _Search:
         """Try the mean, and then a fit in closed form. Either must lose far less than it may."""
         for filler in (self.runner.constant(kept), self._quick_fit(kept)):
             (returns,) = self.runner.returns([filler], self.seeds)
-            margin, error = margin_over_target(self.none, returns, self.full, 1 - (1 - self.keep) / 2)
-            if margin >= error - 1e-9 * np.abs(self.full).max():
+            if _margin(self.none, returns, self.full, 1 - (1 - self.keep) / 2).clears(1):
                 self.path.append(Tried(filler, returns, self.reached[:0]))
                 return True
         return False
@@ -106,13 +104,13 @@ class _Search:
             tries: list[Tried] = self.runner.map(fit_and_play, tasks, len(tasks) * len(self.seeds), len(tasks))
             self.reached = thin(np.vstack([self.reached, *(one.reached for one in tries)]), _REACHED_STATES)
             best = max(tries, key=lambda one: one.returns.mean())
-            margin, error = margin_over_target(self.none, best.returns, self.full, self.keep)
-            if margin >= (error if attempt < _ATTEMPTS - 1 else 0) - 1e-9 * np.abs(self.full).max():
+            margin = _margin(self.none, best.returns, self.full, self.keep)
+            if margin.clears(1 if attempt < _ATTEMPTS - 1 else 0):
                 self.path.append(best)
                 return True
             if self.failed is None or best.returns.mean() > self.failed.returns.mean():
                 self.failed = best
-            if attempt and margin < -0.4 * abs(self.full.mean() - self.none.mean()):
+            if attempt and margin.size < -0.4 * abs(self.full.mean() - self.none.mean()):
                 break
             starts = [one.filler for one in tries]
         return False
@@ -154,8 +152,7 @@ def _confirmed(search: _Search, keep: float, episodes: int | None, notes: list[s
     try:
         for tried in reversed(search.path):
             points[tried.filler.hidden] = (found := runner.returns([tried.filler], seeds)[0])
-            margin, error = margin_over_target(none, found, full, keep)
-            if margin >= _CONFIDENCE * error - 1e-9 * np.abs(full).max():
+            if _margin(none, found, full, keep).clears(_CONFIDENCE):
                 filler, returns = tried.filler, found
                 constant = runner.returns(
                     [runner.constant(~np.isin(names, filler.hidden))], seeds[: max(count // 2, 2)]
@@ -163,7 +160,7 @@ def _confirmed(search: _Search, keep: float, episodes: int | None, notes: list[s
                 break
             rejected.append(_rejection(tried.filler, found, none, full, keep))
     except OutOfTime:
-        notes = [_CUT_SHORT]
+        notes = [CUT_SHORT]
     if filler.hidden and search.problem.world.profile.leaves_to_chance(False) and not np.ptp(returns):
         notes.append(alike_note(count))
     points |= {(): full, names: none} | ({search.failed.filler.hidden: search.failed.returns} if search.failed else {})
@@ -188,12 +185,13 @@ def _confirmed(search: _Search, keep: float, episodes: int | None, notes: list[s
     )
 
 
-def margin_over_target(none: np.ndarray, found: np.ndarray, full: np.ndarray, keep: float) -> tuple[float, float]:
-    return mean_and_error(found - keep * full - (1 - keep) * none)
+def _margin(none: np.ndarray, found: np.ndarray, full: np.ndarray, keep: float) -> Margin:
+    return Margin.of(Means.of(np.array([none, found, full]).T[..., None]), 1, keep)
 
 
 def _rejection(filler: Filler, found: np.ndarray, none: np.ndarray, full: np.ndarray, keep: float) -> Rejection:
-    return Rejection(filler.hidden, found.mean(), *margin_over_target(none, found, full, keep))
+    margin = _margin(none, found, full, keep)
+    return Rejection(filler.hidden, found.mean(), margin.size, margin.stderr)
 
 
 def _without(names: tuple[str, ...], hidden: tuple[str, ...]) -> tuple[str, ...]:

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from sverl_gym.conditionals import Ensemble, Fitted, Source, Visits, fit_conditional
-from sverl_gym.conditionals.interface import thin
+from sverl_gym.arrays import thin
+from sverl_gym.conditionals import Conditional, Ensemble, Fitted, Source, Visits, fit_conditional
 from sverl_gym.conditionals.surrogate import Surrogate, fit_surrogates
 from sverl_gym.errors import InputError, TooLargeError
 from sverl_gym.explainer.locating import Locator, State
@@ -119,7 +119,6 @@ class FitCache:
         source = Source(
             *self._columns,
             outputs=_OnMaskedRows(AgentTarget(problem.policy, "policy"), problem.layout.n_columns),
-            output_cost=problem.policy.cost,
             collect=collect if collecting else None,
             most_states=problem.occupancy.most_states if collecting else 0,
             logged=None if collecting else self._logged(),
@@ -138,19 +137,26 @@ class FitCache:
     def samplers(self) -> Models:
         return Models(Broadcast(Ensemble(self.conditional.replicates)), self.conditional.cost)
 
-    @cached_property
-    def alternatives(self) -> Models | None:
-        """The second conditional, if the first is a model and not its own definition. A surrogate's is a sampler."""
-        if self.problem.options.conditional == "surrogate":
-            return self.samplers
-        found = self.conditional.alternatives
-        return Models(Broadcast(Ensemble(found)), self.conditional.cost) if found else None
+    def alternative_to(self, models: Models) -> Models | None:
+        """The second conditional, by which the error of the first is measured. Counting and the like have none."""
+        return self._coarser if models is self.samplers else self.samplers
 
-    def models(self, kind: str) -> Models:
+    @cached_property
+    def _coarser(self) -> Models | None:
+        return self._as_models(self.conditional.alternatives)
+
+    @cached_property
+    def _sharpened(self) -> Models | None:
+        return self._as_models(self.conditional.sharpened)
+
+    def _as_models(self, replicates: list[Conditional]) -> Models | None:
+        return Models(Broadcast(Ensemble(replicates)), self.conditional.cost) if replicates else None
+
+    def models(self, kind: str, at_states: bool = False) -> Models:
         """What stands in for the hidden features in a question of this kind."""
         problem, actions = self.problem, self.problem.policy.actions
         if problem.options.conditional != "surrogate":
-            return self.samplers
+            return (self._sharpened if at_states and kind != "performance" else None) or self.samplers
         if problem.policy.memory_size or (kind in ("performance", "q") and not actions.discrete):
             raise InputError(
                 f"conditional='surrogate' gives only expected outputs, and kind={kind!r} with this agent needs drawn "

@@ -92,9 +92,9 @@ class SampledMode:
         """A guess at the time of the rollouts, before any has been played."""
         if question.kind != "performance":
             return 0.0
-        world = self.problem.world
-        cap = question.budget or world.steps((GLOBAL if question.scope == "global" else LOCAL)[0])
-        steps = min(cap, _LIKELY_ROLLOUTS * world.profile.episode_length) if question.tolerance else cap
+        settings = self.problem.rollout_settings(1.0, None)
+        cap = question.budget or default_steps(settings, GLOBAL if question.scope == "global" else LOCAL)
+        steps = min(cap, _LIKELY_ROLLOUTS * settings.typical) if question.tolerance else cap
         return steps * max(n_states, 1) * self.problem.occupancy.step_seconds
 
     def budgets_spent(self, states: list[State] | None, question: Question) -> float:
@@ -188,14 +188,14 @@ class SampledMode:
         self, game: Game, other: Callable[[Models], Game], players: np.ndarray, question: Question, spending: Spending
     ) -> tuple[Answer, float]:
         """The answer and its cost. `other` gives the same game under a second conditional."""
-        first, second = partial(solve, Varying(game, players), question), self.fits.alternatives
+        first, second = partial(solve, Varying(game, players), question), self.fits.alternative_to(game.models)
         if second is None:
             both = model_error.Compared(*first(spending))
         else:
             again = partial(solve, Varying(other(second), players), replace(question, effects=False))
             single = getattr(game, "n_states", 1) == 1 and not question.effects and question.patience == 1
             both = model_error.solve_both(first, lambda part: again(part)[0], spending, may_stop_early=single)
-        answer = self._answer(both.estimate, both.effects, both.shift, spending, players)
+        answer = self._answer(both.estimate, both.effects, both.shift, spending, players, second)
         answer.diagnostics.update({"stopped_by": "model_error"} if both.enough else {})
         return answer, both.second_cost + both.estimate.cost + (both.effects.cost if both.effects else 0)
 
@@ -235,17 +235,15 @@ class SampledMode:
         diagnostics = {"restore": starts.value.how(world), **self._off_data(view)}
         if trials.rare_events and trials.all_alike and players.any():
             diagnostics["alike_in"] = trials.streams * trials.groups
-        shift = None
-        if fits.alternatives and not current_run().stopping:  # the rollouts serve the second conditional too
-            second = Varying(
-                SharedGame(self._game("policy", view, math.inf, fits.alternatives), trials, pooled=True), players
-            )
+        shift, other = None, fits.alternative_to(policies.models)
+        if other and not current_run().stopping:  # the rollouts serve the second conditional too
+            second = Varying(SharedGame(self._game("policy", view, math.inf, other), trials, pooled=True), players)
             rough = replace(evaluating, budget=evaluating.budget / (3 if policies.noisy else 1), tolerance=None)
             shift = model_error.shift(
                 pooled.widen(found),
                 second.widen(combined(estimate(second, estimator=question.estimator, **vars(rough)))),
             )
-        answer = self._answer(pooled.widen(found), effects, shift, rolling, players)
+        answer = self._answer(pooled.widen(found), effects, shift, rolling, players, other)
         return replace(answer, env_steps=trials.spent, diagnostics=answer.diagnostics | diagnostics), trials.spent
 
     def predictions(self, view: View | None, question: Question) -> list[Answer]:
@@ -275,10 +273,8 @@ class SampledMode:
 
     def _game(self, kind: str, states: View | Visited, budget: float, models: Models | None = None) -> PredictionGame:
         problem, fits = self.problem, self.fits
-        target = fits.target(kind)
-        return PredictionGame(
-            problem.features, target, models or fits.models(kind), states, problem.workers, budget, fits.repeatable
-        )
+        target, models = fits.target(kind), models or fits.models(kind, at_states=isinstance(states, View))
+        return PredictionGame(problem.features, target, models, states, problem.workers, budget, fits.repeatable)
 
     def typical_states(self, start: str) -> Visited:
         if start == "occupancy" and self.problem.logged is not None:
@@ -298,6 +294,7 @@ class SampledMode:
         shift: np.ndarray | None,
         spending: Spending,
         players: np.ndarray,
+        second: Models | None,
     ) -> Answer:
         fitted = self.fits.conditional
         name = "surrogate" if self.problem.options.conditional == "surrogate" else fitted.name
@@ -309,6 +306,6 @@ class SampledMode:
         }
         if not players.all():
             evidence["constant_features"] = tuple(itertools.compress(self.problem.features.names, ~players))
-        if shift is None and self.fits.alternatives:
+        if shift is None and second:
             evidence["model_error"] = "not measured"
         return Answer(found, "sampled", 1, effects, 0, settings, evidence, shift)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from sverl_gym.arrays import thin
 from sverl_gym.conditionals import Fitted, Visits
-from sverl_gym.conditionals.interface import thin
 from sverl_gym.conditionals.surrogate import Surrogate
 from sverl_gym.errors import InputError
 from sverl_gym.explainer.fitting import FitCache

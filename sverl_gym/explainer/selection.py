@@ -5,7 +5,7 @@ import math
 from contextlib import suppress
 from dataclasses import replace
 from numbers import Real
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -31,6 +31,25 @@ _CONFIRMING_EPISODES = (32, 4000)
 _RISK_EPISODES = (32, 500)
 _CONFIDENCE = 1.0
 """A set is confirmed once its mean return clears the target by this many standard errors."""
+
+
+class Margin(NamedTuple):
+    """By how much a set's return clears the target."""
+
+    size: float
+    stderr: float
+    rounding: float
+
+    @classmethod
+    def of(cls, means: Means, index: int, keep: float) -> Margin:
+        """The first of the sets is none, and the last all."""
+        weights = np.zeros(len(means.mean))
+        np.add.at(weights, [index, 0, -1], [1, keep - 1, -keep])
+        size, error = weights @ means.mean[:, 0], np.linalg.norm(means.deviations[..., 0] @ weights)
+        return cls(float(size), float(error), 1e-9 * float(np.abs(means.mean).max()))
+
+    def clears(self, errors: float) -> bool:
+        return self.size >= errors * self.stderr - self.rounding
 
 
 class Returns(Protocol):
@@ -64,7 +83,7 @@ class Solved:
         return self._game(coalitions)[:, 0]
 
     def confirm(self, coalitions: np.ndarray) -> Means:
-        return Means(self._game(coalitions), np.zeros((0, len(coalitions), 1)), 0.0)
+        return Means.of(self._game(coalitions)[None])
 
     def measure(self, coalition: np.ndarray, question: Question) -> tuple[Means, None]:
         return self.confirm(coalition[None]), None
@@ -149,16 +168,14 @@ def select(source: Returns, keep: float) -> Selection:
     sets = _best_of_all(source, varying) if in_full else _drop_in_turn(source, varying)
     # The search favours sets that were lucky, so the curve and the choice rest on other episodes.
     curve = source.confirm(sets)
-    promising = [
-        size for size in range(len(sets) - 1) if _margin(curve, size, keep)[0] >= -_margin(curve, size, keep)[1]
-    ]
-    rejected = {size: (curve.mean[size, 0], *_margin(curve, size, keep)) for size in range(len(sets))}
+    margins = [Margin.of(curve, size, keep) for size in range(len(sets))]
+    promising = [size for size, margin in enumerate(margins[:-1]) if margin.clears(-1)]
+    rejected = {size: (curve.mean[size, 0], margin.size, margin.stderr) for size, margin in enumerate(margins)}
     for size in [*promising, len(sets) - 1]:
         check = source.confirm(sets[[0, size, -1]])
-        margin, error = _margin(check, 1, keep)
-        if margin >= _CONFIDENCE * error - 1e-9 * np.abs(check.mean).max():
+        if (margin := Margin.of(check, 1, keep)).clears(_CONFIDENCE):
             break
-        rejected[size] = check.mean[1, 0], margin, error
+        rejected[size] = check.mean[1, 0], margin.size, margin.stderr
     means, errors = curve.mean[:, 0].copy(), curve.stderr[:, 0]
     means[[0, size, -1]], errors[[0, size, -1]] = check.mean[:, 0], check.stderr[:, 0]
     base, mean, full = check.mean[:, 0].tolist()
@@ -191,13 +208,6 @@ def with_risks(result: Selection, problem: Problem, source: Returns) -> Selectio
             (returns,) = runner.returns([runner.constant(kept)], runner.seeds(runner.count(3e5, 16, 500), "constant"))
             result = replace(result, constant_fill=CurvePoint(result.kept, *mean_and_error(returns)))
     return result
-
-
-def _margin(means: Means, index: int, keep: float) -> tuple[float, float]:
-    """By how much a set clears the target, and the standard error of that. The first set is none and the last all."""
-    weights = np.zeros(len(means.mean))
-    np.add.at(weights, [index, 0, -1], [1, keep - 1, -keep])
-    return float(weights @ means.mean[:, 0]), float(np.linalg.norm(means.deviations[..., 0] @ weights))
 
 
 def _best_of_all(source: Returns, varying: np.ndarray) -> np.ndarray:

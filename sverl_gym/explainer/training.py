@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 lazy import torch
 
-from sverl_gym.conditionals.interface import thin
+from sverl_gym.arrays import thin
 from sverl_gym.conditionals.network import Network
 from sverl_gym.conditionals.scoring import clearly_lower
 from sverl_gym.results.regression import Regression

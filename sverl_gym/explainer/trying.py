@@ -1,11 +1,11 @@
 """Trying other actions along an episode: what each would have earned, solved or played."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from sverl_gym.conditionals.interface import thin
+from sverl_gym.arrays import thin
 from sverl_gym.errors import ModelError
 from sverl_gym.explainer.exact import ExactMode
 from sverl_gym.explainer.locating import Locator, State
@@ -131,8 +131,8 @@ class _Player:
             count, unusual = max(int(room), _FEWEST_STEPS), sum(bool(trial.own) for trial in trials)
             foreign = thin(np.flatnonzero([0 < trial.own < len(trial.actions) for trial in trials]), count // 2)
             trials = [trials[step] for step in np.union1d(np.linspace(0, len(trials) - 1, count).astype(int), foreign)]
-            for trial in trials:
-                trial.stands_for = unusual / max(sum(bool(one.own) for one in trials), 1)
+            stands_for = unusual / max(sum(bool(trial.own) for trial in trials), 1)
+            trials = [replace(trial, stands_for=stands_for) for trial in trials]
         starts = self.locator.starts_along([self.states[trial.step] for trial in trials])
         self._starts = {trial.step: start for trial, start in zip(trials, starts, strict=True)}
         self.play(trials, _SCREENING, fewest, 16 if self.noisy else 1)

@@ -6,8 +6,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from sverl_gym.arrays import thin
 from sverl_gym.conditionals import Conditional, Source, Visits, fit_conditional
-from sverl_gym.conditionals.interface import thin
 from sverl_gym.errors import InputError
 from sverl_gym.explainer.explainer import Explainer, Hidden
 from sverl_gym.features import Features, find_features, find_layout, read_states
@@ -77,7 +77,6 @@ def _fit_on_states(
         columns=grouping.layout.columns,
         owner=grouping.owner,
         outputs=lambda drawn: drawn[:, judged] / np.where(spread > 0, spread, 1),
-        output_cost=0.1,
         collect=None,
         most_states=0,
         logged=Visits(rows, np.zeros(len(rows), np.int64)),

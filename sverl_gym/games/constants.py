@@ -8,6 +8,8 @@ import numpy as np
 
 from sverl_gym.shapley import Effects, Estimate, Outcome, ReplicatedGame, Request
 
+_THE_SAME = ("n_replicates", "noisy", "typical_cost", "max_cost", "n_streams", "rare_events", "rollouts", "pooled_rows")
+
 
 @dataclass(frozen=True)
 class Varying:
@@ -18,7 +20,7 @@ class Varying:
     """`(n,)` Booleans."""
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("n_replicates", "noisy", "typical_cost", "max_cost", "n_streams", "rare_events", "rollouts"):
+        if name in _THE_SAME:
             return getattr(self.game, name)
         raise AttributeError(name)
 

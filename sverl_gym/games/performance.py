@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sverl_gym.conditionals.interface import thin
+from sverl_gym.arrays import thin
 from sverl_gym.games.setting import Models, RolloutSettings
 from sverl_gym.randomness import derive_seed
 from sverl_gym.rollouts.engine import Plan, Played, Scope, finite_returns
@@ -29,6 +29,7 @@ class PerformanceGame:
         self.max_cost = most + settings.longest
         self.typical_cost = min(usual + settings.typical, self.max_cost)
         self.rare_events = self.world.profile.leaves_to_chance(starts.value.single)
+        self.pooled_rows = self.world.lanes_together(settings.typical) / 2
         self.played = self.streams = self.seeing_rollouts = 0
         self._steps = 0.0
         self._blind: list[tuple[np.ndarray, np.ndarray]] = []

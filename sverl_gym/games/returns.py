@@ -7,7 +7,7 @@ import numpy as np
 lazy from scipy.signal import lfilter
 lazy from sklearn.ensemble import HistGradientBoostingRegressor
 
-from sverl_gym.conditionals.interface import thin
+from sverl_gym.arrays import thin
 from sverl_gym.features.layout import row_bytes
 from sverl_gym.games.setting import RolloutSettings
 from sverl_gym.policy import Policy

@@ -1,7 +1,5 @@
 """One feature's value over two readings, from an amortised explainer."""
 
-from typing import Any
-
 import numpy as np
 from matplotlib.axes import Axes
 
@@ -34,21 +32,8 @@ def value_map(
     names, values = fast.feature_names, fast.table(fast.inputs)[:, :-2]
     order = np.argsort(-np.abs(values).mean(axis=(0, 2)), kind="stable").tolist()
     shown = order[0] if feature is None else _index(fast, feature)
-    axes: list[Any] = [_index(fast, one) for one in (x, y) if one is not None]
-    spare = [one for one in dict.fromkeys([shown, *order]) if one not in axes and not np.isnan(fast.readings[0, one])]
-    axes = [spare.pop(0) if one is None and spare else None if one is None else _index(fast, one) for one in (x, y)]
-    if None in axes or np.isnan(fast.readings[0, axes]).any():
-        raise InputError("A map needs two features that are single readings, for x= and y=. A group has no reading.")
-    outputs = fast.output_names or ()
-    if action is not None and action not in (*outputs, *range(len(outputs))):
-        raise InputError(f"There is no output {action!r}. This network has {', '.join(outputs) or 'only one'}.")
-    output: Any = (
-        np.abs(values[:, shown]).mean(axis=0).argmax()
-        if action is None
-        else outputs.index(action)
-        if action in outputs
-        else action
-    )
+    axes, outputs = _axes(fast, x, y, [shown, *order]), fast.output_names or ()
+    output = int(np.abs(values[:, shown]).mean(axis=0).argmax()) if action is None else _output(outputs, action)
     readings = fast.readings[:, axes]
     edges = [_edges(column) for column in readings.T]
     sums, counts = (
@@ -65,6 +50,20 @@ def value_map(
     )
     ax.set_ylabel(style.short(names[axes[1]]), **LITERAL)
     return ax
+
+
+def _axes(fast: Amortised, x: str | int | None, y: str | int | None, preferred: list[int]) -> list[int]:
+    chosen, single = [_index(fast, one) for one in (x, y) if one is not None], ~np.isnan(fast.readings[0])
+    spare = [one for one in dict.fromkeys(preferred) if single[one] and one not in chosen]
+    if len(chosen + spare) < 2 or not single[chosen].all():
+        raise InputError("A map needs two features that are single readings, for x= and y=. A group has no reading.")
+    return [(spare if one is None else chosen).pop(0) for one in (x, y)]
+
+
+def _output(names: tuple[str, ...], action: str | int) -> int:
+    if action not in (*names, *range(len(names))):
+        raise InputError(f"There is no output {action!r}. This network has {', '.join(names) or 'only one'}.")
+    return names.index(action) if isinstance(action, str) else action
 
 
 def _index(fast: Amortised, feature: str | int) -> int:

@@ -5,10 +5,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from sverl_gym.arrays import in_chunks
 from sverl_gym.errors import InputError
 from sverl_gym.features import Actions
 from sverl_gym.policy.distributions import Choices, Distribution, Gaussian, greedy, softmax
-from sverl_gym.policy.policy import MaybeArray, in_chunks
+from sverl_gym.policy.policy import MaybeArray
 
 _ILLEGAL_LOGIT = -1e8  # as in sb3-contrib, so that a mask with nothing legal gives even odds
 

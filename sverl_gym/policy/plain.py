@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from sverl_gym.arrays import in_chunks
 from sverl_gym.copying import Frozen
 from sverl_gym.errors import InputError
 from sverl_gym.features import Actions, Layout
@@ -25,7 +26,7 @@ from sverl_gym.policy.calling import (
     split_state,
 )
 from sverl_gym.policy.distributions import Choices, Chosen
-from sverl_gym.policy.policy import MaybeArray, Policy, in_chunks
+from sverl_gym.policy.policy import MaybeArray, Policy
 from sverl_gym.policy.tables import Table
 
 _NUMBERS_PER_CHUNK = 2**21

@@ -143,14 +143,3 @@ class Policy:
         if not np.isfinite(values).all():
             raise InputError(f"The critic of the agent ({self.name}) returned NaN or infinity. Check its weights.")
         return values.astype(float)
-
-
-def in_chunks(function: Callable[..., tuple], size: int, rows: np.ndarray, *others: MaybeArray) -> tuple:
-    """`function(rows, *others)`, computed `size` rows at a time. It returns a tuple of arrays or Nones."""
-    if len(rows) <= size:
-        return function(rows, *others)
-    pieces = [
-        function(*(None if array is None else array[start : start + size] for array in (rows, *others)))
-        for start in range(0, len(rows), size)
-    ]
-    return tuple(None if parts[0] is None else np.concatenate(parts) for parts in zip(*pieces, strict=True))

@@ -176,10 +176,10 @@ class Amortised(Result, tag="Amortised"):
 
     def distances(self, inputs: np.ndarray) -> np.ndarray:
         """Squared, to the nearest state learned from. A reading that never varied and now does is infinitely far."""
-        width, model = inputs.shape[1] - self.errors.shape[2] * bool(self.agent_input), self.regression
-        points, known = (model.standardised(part)[:, :width].astype(float) for part in (inputs, self.inputs))
+        width, model = self._known.shape[1], self.regression
         moved = (~np.isclose(inputs, model.centre) & np.isinf(model.scale))[:, :width].any(axis=1)
-        return np.where(moved, np.inf, nearest_distances(points, known))
+        points = model.standardised(inputs)[:, :width].astype(float)
+        return np.where(moved, np.inf, nearest_distances(points, self._known))
 
     def summary(self) -> Summary:
         sizes = np.abs(self.table(self.inputs)[:, :-2]).mean(axis=(0, 2))
@@ -194,6 +194,12 @@ class Amortised(Result, tag="Amortised"):
             ],
             [("Note", note) for note in self.notes],
         )
+
+    @cached_property
+    def _known(self) -> np.ndarray:
+        """The states learned from, standardised and without the agent's outputs."""
+        width = self.inputs.shape[1] - self.errors.shape[2] * bool(self.agent_input)
+        return self.regression.standardised(self.inputs)[:, :width].astype(float)
 
     @cached_property
     def _project(self) -> Projection:

@@ -98,19 +98,22 @@ class Explanation(Result, tag="Explanation"):
         self._require("model_shift", shapes[0])
         self._require("feature_values", features)
         self._require("action", states, int)
-        if self.action is not None and not np.isin(self.action, range(len(self.output_names or ()))).all():
+        if not all(
+            0 <= one < len(self.output_names or ()) for one in np.ravel(self.action).tolist() if one is not None
+        ):
             raise InputError(f"The action {self.action} is not an index into the outputs {self.output_names}.")
         if self.effects is not None:
             self._store(effects=Effects.shaped(self.effects, self.values.shape, int(self.many)))
 
     def _require(self, name: str, shape: tuple[int, ...], dtype: type = float) -> None:
-        if getattr(self, name) is not None:
-            array: np.ndarray = np.asarray(getattr(self, name), dtype)
+        if (given := getattr(self, name)) is not None:
+            array: np.ndarray = np.asarray(given, dtype)
             if array.shape != shape:
                 raise InputError(
                     f"`{name}` has the shape {array.shape}, but the names of this result call for {shape}."
                 )
-            self._store(**{name: array})
+            if array is not given:
+                self._store(**{name: array})
 
     @classmethod
     def from_estimate(cls, estimate: Estimate, *, scalar: bool, **fields: Any) -> Explanation:

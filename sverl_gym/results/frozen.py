@@ -14,7 +14,7 @@ class Frozen:
     """Base of dataclasses whose fields are read-only copies of what was passed."""
 
     def __post_init__(self) -> None:
-        self._store(**self._fields())
+        self._store(**{name: value for name, value in vars(self).items() if type(value) not in _PLAIN})
 
     def _fields(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
@@ -34,14 +34,14 @@ class Frozen:
 def _freeze(value: Any) -> Any:
     if type(value) in _PLAIN:
         return value
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, (np.ndarray, np.generic)):
         if value.ndim == 0:
             return value.item()
         copy = np.array(value)
         copy.flags.writeable = False
         return copy
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_freeze, value))
     if isinstance(value, Mapping):
-        return frozendict({_freeze(key): _freeze(item) for key, item in value.items()})
-    if isinstance(value, list | tuple):
-        return tuple(_freeze(item) for item in value)
+        return frozendict(zip(map(_freeze, value), map(_freeze, value.values()), strict=True))
     return value

@@ -12,6 +12,7 @@ from sverl_gym.results.storage import PACKED
 from sverl_gym.results.summary import NumberFormat, Summary, Table, listing
 
 MOST_POINTS = 16
+CUT_SHORT = "`max_seconds` ended the search early, so a smaller set may do. With more time, the same call gets further."
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Selection(Result, tag="Selection"):
         none = "all held at their means" if self.filler else "none"
         total = len(self.kept) + len(self.hidden)
         verdict = f"Keep {len(self.kept)} of {total}: {listing(self.kept, 30)}. Drop {listing(self.hidden, 30)}."
-        hurried = [note for note in self.notes if note.startswith("`max_seconds` ended")]
+        hurried = [note for note in self.notes if note == CUT_SHORT]
         earned = (
             f"The agent then earns {write(self.mean, self.stderr)} an episode. It earns {write(self.full_value)} with "
             f"every feature and {write(self.base_value)} with {none}, so {100 * self.keep:g}% of the gain means "

@@ -93,9 +93,9 @@ def alike_note(trials: int) -> str:
 
 
 def question(result: Explanation) -> str:
+    """The question that the explanation answers."""
     if "title" in result.settings:
         return str(result.settings["title"])
-    """The question that the explanation answers."""
     place, chosen = _place(result), result.focused().outputs_chosen
     if result.kind == "performance":
         if result.scope == "global" and result.feature_values is None and not result.many:

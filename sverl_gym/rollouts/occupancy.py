@@ -139,11 +139,11 @@ class Occupancy:
             if len(enough):
                 ends = np.cumsum([len(batch.lengths) for batch in self._batches])
                 return Episodes.join(self._batches[: ends.searchsorted((enough[0] + 1) * multiple) + 1])
-            # A few to spare, as a last batch on its own would leave the other workers idle.
-            wanted, count = max(1.06 * (states - lengths.sum()) / lengths.mean(), 1), 0
+            wanted, count = max(1.03 * (states - lengths.sum()) / lengths.mean(), 1), 0
             while wanted > 0:
                 wanted, count = wanted - self._size(len(self._batches) + count), count + 1
-            self._extend(count)
+            # A worker that would be idle plays a batch to spare.
+            self._extend(count + min(-count % self._workers.running, 1))
 
     def distinct_states(self, most: int) -> np.ndarray:
         """The distinct states seen, with their masks, once doubling the effort finds no more or `most` is reached."""
@@ -158,7 +158,7 @@ class Occupancy:
     def _size(self, batch: int) -> int:
         """The episodes in a batch. The first few are small, for the sake of slow agents."""
         length = self._world.profile.episode_length
-        if self._world.copies.vector_form:
+        if self._world.copies.vector_form and not self._world.policy.opaque:
             return int(np.clip(_VECTOR_STATES / length, 16, 1024)) * min(2 * batch + 1, 5)
         first, largest = np.clip(_PILOT_STATES / length, 4, 16), np.clip(self.most_states / 16 / length, 16, 4096)
         return int(min(first * 1.5 ** min(max(batch - 1, 0), 20), largest))

@@ -14,6 +14,8 @@ from sverl_gym.rollouts.occupancy import Episodes
 from sverl_gym.rollouts.world import World
 from sverl_gym.simulator import Replay, Start
 
+_LONG_EPISODE, _MOST_STARTS_PER_REPLAY = 100, 8
+
 
 class Starts(Protocol):
     @property
@@ -97,6 +99,8 @@ class Visited:
         episodes, places = self.pick(replicate, count, rng)
         if world.profile.restore == "played from a reset" and self.candidates is None:
             return [Start(lead=self._longest)] * count, 0
+        if self.candidates is None and (size := _starts_per_replay(world)) > 1:
+            places = rng.permutation(_clustered(episodes, places[::size], size, rng))[:count]
         return revisit(world, episodes, places, allowance)
 
     def view(self, policy: Policy, replicate: int, count: int, rng: np.random.Generator) -> View:
@@ -114,7 +118,8 @@ class Visited:
         steps = np.concatenate([group.step_of for group in self.groups])
         if world.profile.restore == "played from a reset":
             return max(self._longest - float(steps.mean()), 0), math.inf
-        return float(steps.mean()) / (2 if world.profile.restore == "copy" else 1), float(steps.max())
+        sharing = max(_starts_per_replay(world), 2) if world.profile.restore == "copy" else 1
+        return float(steps.mean()) / sharing, float(steps.max())
 
     @property
     def _longest(self) -> int:
@@ -122,6 +127,20 @@ class Visited:
 
     def how(self, world: World) -> str:
         return world.profile.restore
+
+
+def _starts_per_replay(world: World) -> int:
+    """Starts from one episode are alike. The more features there are, the less of the error is due to that."""
+    if world.profile.restore != "copy" or world.profile.episode_length < _LONG_EPISODE:
+        return 1
+    return min(len(world.features) // 2 + 1, _MOST_STARTS_PER_REPLAY)
+
+
+def _clustered(episodes: Episodes, places: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
+    """For each place, `size` evenly spaced ones in its episode. Each of them is as fair a draw as it was."""
+    which = episodes.episode_of[places, None]
+    shares = (np.arange(size) + rng.random(which.shape)) / size
+    return (episodes.firsts[which] + (shares * episodes.lengths[which]).astype(int)).ravel()
 
 
 def revisit(world: World, episodes: Episodes, places: np.ndarray, allowance: float = np.inf) -> tuple[list[Start], int]:

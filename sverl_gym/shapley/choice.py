@@ -26,7 +26,7 @@ def choose_for_game(ledger: Ledger) -> str:
     """Rollouts cost far more than any fit. A few evaluations a row do not, and a template needs no fit."""
     game, n = ledger.game, ledger.game.n_players
     if not has_fixed_cost(game) or game.typical_cost > MOST_CHEAP_COST:
-        return "kernel" if n <= MOST_KERNEL_PLAYERS else "regression"
+        return "kernel" if n <= MOST_KERNEL_PLAYERS and not game.noisy else "regression"
     return "template" if ledger.affordable_rows >= GROUPS * 2 * fewest_pairs(n) else "regression"
 
 
@@ -40,7 +40,7 @@ def make_design(ledger: Ledger, estimator: str, may_stop_early: bool) -> Design:
     storable = min(MOST_STORED_ROWS, MOST_STORED_NUMBERS // max(n, ledger.n_outputs or UNKNOWN_OUTPUTS))
     if not game.noisy and game.n_replicates == 1 and rows <= storable:
         return Active(n, rows, ledger.rng) if estimator == "kernel" else DistinctRegression(n)
-    return Regression(n, game.n_replicates, rows, with_kernel=estimator == "kernel")
+    return Regression(n, game.n_replicates, rows)
 
 
 def _template_design(ledger: Ledger, may_stop_early: bool) -> Design:

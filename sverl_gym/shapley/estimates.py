@@ -76,7 +76,13 @@ class Means:
 
     mean: np.ndarray
     deviations: np.ndarray
-    cost: float
+    cost: float = 0.0
+
+    @classmethod
+    def of(cls, samples: np.ndarray) -> Means:
+        """From independent samples `(g, c, k)`."""
+        count, mean = len(samples), samples.mean(axis=0)
+        return cls(mean, (samples - mean) / np.sqrt(max(count * (count - 1), 1)))
 
     @property
     def stderr(self) -> np.ndarray:

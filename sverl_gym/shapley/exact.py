@@ -1,5 +1,6 @@
 """Shapley values from a table of every coalition's value. Row index = bit mask; bit i = feature i observed."""
 
+from functools import lru_cache
 from math import comb
 
 import numpy as np
@@ -35,6 +36,7 @@ def _gains(table: np.ndarray, player: int) -> np.ndarray:
     return np.subtract(halves[:, 1], halves[:, 0], dtype=float).reshape(-1, table.shape[1])
 
 
+@lru_cache(maxsize=2)
 def _coalition_weights(n: int) -> np.ndarray:
     """The chance of each coalition of `n` players when a size is drawn uniformly, then a coalition of that size."""
     sizes = np.zeros(1, np.uint8)

@@ -49,7 +49,8 @@ class ReplicatedGame(Protocol):
     A game whose only randomness is a choice among equally likely cases, such as background rows, may also have an
     attribute `n_streams`, their number. Streams 0 to `n_streams - 1` of any one seed must then cover them all.
 
-    One with a true attribute `rollouts` has rows that may cost less than `max_cost`, even if that is typical.
+    One with a true attribute `rollouts` has rows that may cost less than `max_cost`, even if that is typical. It
+    may pool the allowances of requests, for about `pooled_rows` rows at a time.
 
     One with a true attribute `rare_events` may hide an outcome that has not been seen yet. Values that show no error
     at all are then no reason to stop.

@@ -1,6 +1,7 @@
 """The one place where a game is played: it seeds requests, checks answers and counts the cost."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import count, islice
 from math import ceil, inf, isclose
 from numbers import Real
@@ -36,11 +37,15 @@ class Ledger:
     ) -> None:
         check_positive("budget", budget)
         self.game, self.budget, self.hard_budget = game, budget, hard_budget
-        self.rng = np.random.default_rng(derive_seed(seed, "coalitions"))
+        self._seed = seed
         self._seeds = (derive_seed(seed, "request", number) for number in count())
         self.spent, self.planned, self.evaluations = 0.0, 0.0, 0
         self.n_outputs: int | None = None
         self.spread = 0.0
+
+    @cached_property
+    def rng(self) -> np.random.Generator:
+        return np.random.default_rng(derive_seed(self._seed, "coalitions"))
 
     @property
     def left(self) -> float:

@@ -6,13 +6,9 @@ from math import inf
 import numpy as np
 
 from sverl_gym.shapley.design import Batch, Summary, bounded_zeros, count_groups, with_ends
-from sverl_gym.shapley.kernel import Kernel
 from sverl_gym.shapley.strata import Strata
 
 KEPT_PAIRS, KEPT_NUMBERS = 4096, 2**20
-MOST_CENTRES, FOLDS = 192, 4
-TOTAL_RATE, EVEN_RATE = 2.0, 0.2
-PENALTIES = 10.0 ** np.array([2, -1, -2, -3, -4, -5, -7])
 
 
 def linear_columns(coalitions: np.ndarray) -> np.ndarray:
@@ -42,46 +38,19 @@ class _Pairs:
     costs: np.ndarray
 
 
-class _Basis:
-    """The linear columns, then optional kernel columns that soak up interactions.
-
-    Attributes:
-        credit: `(n, columns)`, each column's centred Shapley values.
-        penalised: `(columns,)`, 1 for the kernel's columns, which are scaled to independent priors of equal variance.
-    """
-
-    def __init__(self, n: int, kernel: Kernel | None = None, centres: np.ndarray | None = None) -> None:
-        self._kernel, self._centres = kernel, centres
-        self.credit = np.eye(n, linear_columns(np.zeros((0, n), bool)).shape[1])
-        self.penalised = np.zeros(self.credit.shape[1])
-        if kernel is not None and centres is not None:
-            variances, directions = np.linalg.eigh(self._sections(centres))
-            clear = variances > 1e-9 * variances[-1]
-            self._whiten = directions[:, clear] / np.sqrt(variances[clear])
-            self.credit = np.hstack([self.credit, kernel.shapley(centres) @ self._whiten])
-            self.penalised = np.concatenate([self.penalised, np.ones(clear.sum())])
-
-    def __call__(self, coalitions: np.ndarray) -> np.ndarray:
-        linear = linear_columns(coalitions)
-        return linear if self._kernel is None else np.hstack([linear, self._sections(coalitions) @ self._whiten])
-
-    def _sections(self, coalitions: np.ndarray) -> np.ndarray:
-        assert self._kernel is not None and self._centres is not None
-        return self._kernel(1.0 * coalitions, self._centres) - self._kernel(1.0 - coalitions, self._centres)
-
-
 class _Sums:
     """Sufficient statistics of the regression and of the ends, for each half of each group."""
 
-    def __init__(self, basis: _Basis, groups: int, k: int) -> None:
-        self.basis, d = basis, len(basis.penalised)
+    def __init__(self, n: int, groups: int, k: int) -> None:
+        self.n, d = n, linear_columns(np.zeros((0, n), bool)).shape[1]
         self.gram, self.moments = np.zeros((groups, 2, d, d)), bounded_zeros(groups, 2, d, k)
         self.end_weights, self.end_sums = np.zeros((groups, 2, 1, 1)), np.zeros((groups, 2, 2, k))
 
     def add(self, pairs: _Pairs, origin: np.ndarray) -> None:
         for half in range(2):
             cell, part = (pairs.group, half), slice(half, None, 2)
-            columns, values, is_end = self.basis(pairs.coalitions[part]), pairs.values[:, part], pairs.strata[part] == 0
+            columns, values = linear_columns(pairs.coalitions[part]), pairs.values[:, part]
+            is_end = pairs.strata[part] == 0
             weighted = columns.T * (pairs.weights[part] * ~is_end)
             self.gram[cell] += weighted @ columns
             self.moments[cell] += weighted @ (values[0] - values[1])
@@ -95,21 +64,10 @@ class _Sums:
 
     def solve(self, pairs: int) -> tuple[np.ndarray, np.ndarray]:
         """The coefficients, and each half's influence on the centred Shapley values."""
-        groups, grams, moments = len(self.gram), self.gram.sum(axis=1), self.moments.sum(axis=1)
-        plain = regularise_gram(grams.sum(axis=0), len(self.basis.credit))
-        size = plain.diagonal() @ self.basis.penalised
-
-        edges = np.unique(np.arange(FOLDS) * groups // FOLDS)
-        fold_grams, fold_moments = np.add.reduceat(grams, edges), np.add.reduceat(moments, edges)
-
-        def held_out_error(gram: np.ndarray) -> float:
-            fits = np.linalg.solve(gram - fold_grams, moments.sum(axis=0) - fold_moments)
-            return float(np.vdot(fits, fold_grams @ fits - 2 * fold_moments))
-
-        options = (plain + np.diag(penalty * size * self.basis.penalised) for penalty in PENALTIES)
-        gram = min(options, key=held_out_error) if size else plain
-        fit = np.linalg.solve(gram, moments.sum(axis=0))
-        influence = (self.basis.credit @ np.linalg.inv(gram - grams))[:, None] @ (self.moments - self.gram @ fit)
+        groups, grams = len(self.gram), self.gram.sum(axis=1)
+        gram = regularise_gram(grams.sum(axis=0), self.n)
+        fit = np.linalg.solve(gram, self.moments.sum(axis=(0, 1)))
+        influence = np.linalg.inv(gram - grams)[:, None, : self.n] @ (self.moments - self.gram @ fit)
         # A jackknife overstates the variance by the share of the data that the fit uses up.
         used = min(np.trace(np.linalg.solve(gram, grams.sum(axis=0))) / pairs, 0.7)
         return fit, influence * (np.sqrt(1 - used) * (groups - 1) / groups)
@@ -119,18 +77,19 @@ class Regression:
     """Each stream plays a coalition and its complement, whose difference is free of the stream's own level.
 
     Later rounds draw more where earlier ones found much variance for little cost, and importance weights undo that.
-    Only the first `KEPT_PAIRS` are stored. They steer the draws and, `with_kernel`, shape the kernel's columns.
+    Only the first `KEPT_PAIRS` are stored. They steer the draws.
     """
 
+    name = "regression"
     unit_rows, stride, largest = 2, 1, inf
 
-    def __init__(self, n: int, n_replicates: int, affordable_rows: int, with_kernel: bool) -> None:
-        self.n, self.name, self._with_kernel = n, "kernel" if with_kernel else "regression", with_kernel
+    def __init__(self, n: int, n_replicates: int, affordable_rows: int) -> None:
+        self.n = n
         self.groups = count_groups(n_replicates, (affordable_rows // 2 - 1.5 * n) // 3)
         self.fewest, self.pilot = 2 * self.groups + int(1.5 * n), max(16 * self.groups, 4 * n)
         self.relative_cost, self._strata = 1.0, Strata(n)
         self._kept: list[_Pairs] = []
-        self._pairs, self._cost, self._all_kept = 0, 0.0, True
+        self._pairs, self._cost = 0, 0.0
 
     def draw(self, units: int, rng: np.random.Generator) -> Batch:
         coalitions, strata, weights = self._strata.draw(units, rng, first=not self._pairs)
@@ -142,9 +101,8 @@ class Regression:
         pairs = _Pairs(group, batch.coalitions[:count], strata, weights, values, costs)
         if not self._pairs:
             # The ends are summed about their first values, so that one that never varies has exactly no error.
-            self._sums, self._origin = _Sums(_Basis(self.n), self.groups, k), values[:, 0].copy()
-        self._all_kept = self._pairs < max(min(KEPT_PAIRS, KEPT_NUMBERS // k), self.pilot)
-        if self._all_kept:
+            self._sums, self._origin = _Sums(self.n, self.groups, k), values[:, 0].copy()
+        if self._pairs < max(min(KEPT_PAIRS, KEPT_NUMBERS // k), self.pilot):
             self._kept.append(pairs)
         self._sums.add(pairs, self._origin)
         self._pairs += count
@@ -152,25 +110,10 @@ class Regression:
 
     def review(self) -> Summary:
         fit, influence = self._sums.solve(self._pairs)
-        if self._with_kernel and self._all_kept:
-            self._rebuild(self._sums.basis.credit @ fit)
-            fit, influence = self._sums.solve(self._pairs)
         shift, end_influence = self._sums.ends()
         ends = self._origin + shift
         self._steer(fit, ends)
-        return Summary.from_halves(with_ends(self._sums.basis.credit @ fit, ends), with_ends(influence, end_influence))
-
-    def _rebuild(self, centred: np.ndarray) -> None:
-        """Sum the pairs afresh, with a kernel that is rough in the features that seem to matter."""
-        importance = np.linalg.norm(with_ends(centred, self._origin + self._sums.ends()[0])[:-2], axis=1) + 1e-300
-        kernel = Kernel(TOTAL_RATE * (EVEN_RATE / self.n + (1 - EVEN_RATE) * importance / importance.sum()))
-        coalitions = np.concatenate([pairs.coalitions for pairs in self._kept])
-        first = np.sort(np.unique(coalitions, axis=0, return_index=True)[1])
-        self._sums = _Sums(
-            _Basis(self.n, kernel, 1.0 * coalitions[first[:MOST_CENTRES]]), self.groups, centred.shape[1]
-        )
-        for pairs in self._kept:
-            self._sums.add(pairs, self._origin)
+        return Summary.from_halves(with_ends(fit[: self.n], ends), with_ends(influence, end_influence))
 
     def _steer(self, fit: np.ndarray, ends: np.ndarray) -> None:
         coalitions, strata, costs = (
@@ -178,6 +121,6 @@ class Regression:
             for field in ("coalitions", "strata", "costs")
         )
         values = np.concatenate([pairs.values for pairs in self._kept], axis=1)
-        squares = np.sum((values[0] - values[1] - self._sums.basis(coalitions) @ fit) ** 2, axis=1)
+        squares = np.sum((values[0] - values[1] - linear_columns(coalitions) @ fit) ** 2, axis=1)
         squares[strata == 0] = np.sum((values[:, strata == 0] - ends[:, None]) ** 2, axis=(0, 2))
         self.relative_cost = self._strata.allocate(strata, squares, costs) * self._pairs / max(self._cost, 1.0)

@@ -10,12 +10,13 @@ from sverl_gym.shapley.blocks import Block, Blocks, Listed
 from sverl_gym.shapley.design import Design, Summary
 from sverl_gym.shapley.estimates import shows_no_error, standard_error, tells_nothing
 from sverl_gym.shapley.exact import MOST_ENUMERATED_PLAYERS
+from sverl_gym.shapley.games import has_fixed_cost
 from sverl_gym.shapley.ledger import CAUTION, Ledger, check_positive
 
 VALUES_FLOOR, ENDS_FLOOR = 0.05, 0.25
 LEAST_GROWTH, MOST_GROWTH = 1.5, 8.0
-MARGIN = 1.2
-EARLY_GROWTH, EARLY_PILOTS = 2.0, 4
+MARGIN, SMALLEST_ROUND = 1.2, 0.1
+FIRST_GROWTH, EARLY_GROWTH, EARLY_PILOTS = 3.0, 2.0, 4
 TRUSTED_STREAMS = 500
 
 
@@ -117,13 +118,15 @@ class _Rounds:
     def __init__(self, ledger: Ledger, design: Design, goal: Goal) -> None:
         self.ledger, self.design = ledger, design
         self.units, self.cost = 0, 0.0
-        self._request_units, self._cost_spread = 1.0, 0.0
+        self._cost_spread = 0.0
+        """The standard deviation of one unit's cost, over its mean."""
         ledger.require(design.fewest * design.unit_rows, f"the {design.name} estimator")
         # A whole pilot, wherever it fits, is what lets a larger budget reuse a smaller one's rounds.
-        room = ledger.affordable_rows // design.unit_rows
-        whole = ledger.game.noisy and design.pilot <= goal.patience * room
-        units = max(design.pilot if whole else min(design.pilot, int(goal.patience * room / 2)), design.fewest)
-        self._pilot, cost = units, units * design.unit_rows * ledger.game.typical_cost
+        room = int(goal.patience * (ledger.affordable_rows // design.unit_rows))
+        cautious = ledger.cautious_cost > 2 * ledger.game.typical_cost
+        whole = ledger.game.noisy and (design.pilot <= room or cautious)
+        units = max(min(design.pilot, room if whole else room // 2), design.fewest)
+        cost = units * design.unit_rows * ledger.game.typical_cost
         likely = min(ledger.spent + EARLY_PILOTS * cost, ledger.budget)
         ledger.planned = ledger.budget if goal.tolerance is None else likely
         if self.play(units) < units:
@@ -140,7 +143,8 @@ class _Rounds:
         """A noisy game's rounds do not depend on the goal, so that a stricter goal can reuse a looser one's work."""
         if not self.ledger.game.noisy or self.design.stride > 1:
             return float(np.clip(MARGIN * shortfall, LEAST_GROWTH, MOST_GROWTH))
-        return EARLY_GROWTH if self.units < EARLY_PILOTS * self._pilot else LEAST_GROWTH
+        pilots = self.units / self.design.pilot
+        return FIRST_GROWTH if pilots < 1 else EARLY_GROWTH if pilots < EARLY_PILOTS else LEAST_GROWTH
 
     def shortfall(self, goal: Goal) -> float:
         errors = standard_error(self.summary.deviations)[: goal.n_values]
@@ -162,11 +166,12 @@ class _Rounds:
             return max(certain - certain % self.design.stride, 0)
         units = left / self.unit_cost
         if self.ledger.hard_budget and units > 0:
-            # Discarding a round wastes it and favours short rollouts, so leave each request ample room.
-            shrinkage = max(2 * self._request_units * self.design.groups / units, 1)
-            units /= 1.1 + 4 * self._cost_spread * np.sqrt(shrinkage)
+            # Discarding a round wastes it and favours short rollouts, so leave each allowance ample room.
+            rows = getattr(game, "pooled_rows", 0) / self.design.unit_rows
+            sharing = max(min(rows, units / 2), units / self.design.groups)
+            units /= 1.1 + 4 * self._cost_spread * np.sqrt(1 / sharing + 1 / self.units)
         units = max(int(units), certain)
-        return units if units >= self.units / 10 else 0
+        return units if units >= self.units * (SMALLEST_ROUND if has_fixed_cost(game) else 2 * SMALLEST_ROUND) else 0
 
     def play(self, units: int) -> int:
         """Play a round in waves of one bounded request per group, and return how many units were kept."""
@@ -191,13 +196,13 @@ class _Rounds:
             outcomes = ledger.play(jobs, share)
         tables = [outcome.values for outcome in outcomes if outcome.values is not None]
         if len(tables) < len(outcomes):
-            self._cost_spread = 2 * self._cost_spread + 0.25
+            self._cost_spread = 2 * self._cost_spread + 1
             return False
         for (group, batch), values, outcome in zip(batches.items(), tables, outcomes, strict=True):
             design.absorb(group, batch, values, outcome.costs)
         costs = np.array([outcome.costs.sum() for outcome in outcomes])
         rates = costs / counts[counts > 0]
-        self._request_units, self._cost_spread = units / len(rates), float(rates.std() / (rates.mean() or 1))
+        self._cost_spread = float(rates.std() / (rates.mean() or 1) * np.sqrt(units / len(rates)))
         self.units += units
         self.cost += float(costs.sum())
         return True

@@ -18,7 +18,6 @@ from sverl_gym.simulator.stack import mask_method
 from sverl_gym.tabular.model import ENDED, Model
 from sverl_gym.tabular.rules import Rules
 from sverl_gym.tabular.steering import Steering
-lazy from sverl_gym.features import Actions
 
 _HARMLESS_WRAPPERS = (wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker)
 _PLAY_BY_THEIR_MODEL = ("gymnasium.envs.toy_text.", "sverl_envs.")
@@ -26,7 +25,7 @@ _FALSE_ALARM = 1e-8
 _CONCENTRATIONS = np.array([1, 10, 100, 1_000, 10_000])[:, None]
 
 
-def find_model(new_env: Callable[[], gym.Env], layout: Layout, actions: Actions) -> Model:
+def find_model(new_env: Callable[[], gym.Env], layout: Layout) -> Model:
     """The env's model, if play in a live copy bears it out. Otherwise a `ModelError` says why not.
 
     `new_env` gives a private copy, wrappers included. Envs that are known to play by their model get a short check.

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from sverl_gym.equations import require_finite
-from sverl_gym.errors import ModelError, TooLargeError
+from sverl_gym.errors import TooLargeError
 from sverl_gym.run import current_run
 from sverl_gym.shapley import Estimate, Game, all_coalitions, exact_values
 from sverl_gym.tabular import counting
@@ -44,8 +44,6 @@ class Solver:
         time_limit: int | None,
         critic_scale: float = 1.0,
     ) -> None:
-        if policy.memory_size:
-            raise ModelError("The agent is recurrent, and its memory is no part of the env's model.")
         self._model, self._n = model, len(features)
         self._names = features.names
         most_visited = MOST_STATES if 2**self._n < _MOST_TABLE_CELLS else counting.MOST_STATES

@@ -23,7 +23,6 @@ def make_source(draw, *, outputs=total, low=-np.inf, high=np.inf, discrete=False
         columns,
         **{"owner": np.arange(width), "most_states": 32_000, **fields},
         outputs=outputs,
-        output_cost=30,
         collect=collect,
     )
 

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import sverl_gym as sv
+from sverl_envs import shapes
 from sverl_gym.conditionals import Fitted, Marginal
 from tests.toys import Signals, SignReader
 
@@ -35,3 +36,12 @@ def test_a_conditional_that_is_right_has_next_to_none():
     assert result.model_error.max() < 0.1
     lake = gym.make("FrozenLake-v1")
     assert not sv.explain(np.zeros(16, int), lake).model_error.any()
+
+
+def test_intervals_cover_the_policy_values_beside_hard_edges():
+    env = gym.make("sverl/Shapes-v0", shape="islands")
+    states = np.array([env.reset(seed=seed)[0] for seed in range(60)])
+    explainer = sv.Explainer(shapes.ShapesAgent("islands"), env, n_states=70_000, seed=0, n_jobs=1)
+    low, high = explainer.explain_many(states, kind="policy", budget=8000).interval()
+    truth = shapes.policy_values("islands", states)
+    assert ((low <= truth) & (truth <= high)).mean() > 0.87

@@ -25,7 +25,7 @@ def errors_over_seeds(new_game, seeds, **options):
 
 CASES = {
     "rollouts": (lambda seed: Rollouts(6, seed=seed), {"budget": 1e5, "estimator": "regression"}),
-    "rollouts, kernel": (lambda seed: Rollouts(6, seed=seed), {"budget": 1e5, "hard_budget": False}),
+    "rollouts, auto": (lambda seed: Rollouts(6, seed=seed), {"budget": 1e5, "hard_budget": False}),
     "rollouts, permutations": (lambda seed: Rollouts(6, seed=seed), {"budget": 4e5, "estimator": "permutation"}),
     "rollouts, enumerated": (lambda seed: Rollouts(3, seed=seed), {"budget": 4e5, "estimator": "enumerate"}),
     "few rows a replicate": (

@@ -10,7 +10,7 @@ from sverl_gym.tabular import Solver, find_model
 
 
 def model_of(env):
-    return find_model(lambda: copy.deepcopy(env), find_layout(env), find_actions(env))
+    return find_model(lambda: copy.deepcopy(env), find_layout(env))
 
 
 def solver_for(agent, env, *, gamma=1.0, horizon=None, time_limit=None, features=None, **options):
