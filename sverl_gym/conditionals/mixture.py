@@ -99,6 +99,11 @@ class Mixture(Stored, tag="Mixture"):
             for real, categorical in zip(stack.real, stack.categorical, strict=True)
         ]
 
+    @property
+    def widest(self) -> int:
+        """The most real columns in a block."""
+        return max(stack.real.shape[1] for stack in self.stacks)
+
     def sample(
         self, rows: np.ndarray, observed: np.ndarray, rng: np.random.Generator, replicates: np.ndarray | None = None
     ) -> np.ndarray:

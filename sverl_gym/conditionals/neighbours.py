@@ -92,7 +92,11 @@ class Neighbours(Stored, tag="Neighbours"):
 
     def _logits(self, rows: np.ndarray, observed: np.ndarray) -> np.ndarray:
         centre, terms = self._terms
-        seen = observed[:, self.summary.mask_columns]
+        seen, fresh = observed[:, self.summary.mask_columns], np.ones(len(rows), bool)
+        # Several draws for one state and mask come one after another.
+        fresh[1:] = (seen[1:] != seen[:-1]).any(axis=1) | (rows[1:] != rows[:-1]).any(axis=1)
+        if not fresh.all():
+            return self._logits(rows[fresh], observed[fresh])[fresh.cumsum() - 1]
         return np.hstack([np.where(seen, self.summary(rows) - centre, 0), seen], dtype=np.float32) @ terms
 
     @cached_property

@@ -1,6 +1,7 @@
 """A sharper mixture for questions about single states, in blocks so narrow that visited states lie close all round."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 lazy from scipy.spatial import KDTree
@@ -25,7 +26,11 @@ class Sharpened:
     mixture: Mixture
     states: np.ndarray
     blocks: list[np.ndarray]
-    _trees: dict[bytes, tuple[KDTree, np.ndarray]] = field(default_factory=dict)
+    _trees: dict[bytes, tuple[Any, np.ndarray]] = field(default_factory=dict)
+
+    @property
+    def widest(self) -> int:
+        return self.mixture.widest
 
     @classmethod
     def of(cls, model: Conditional, visits: Visits) -> Sharpened | None:

@@ -81,7 +81,7 @@ class Stack(Stored, tag="Stack"):
         uniforms: np.ndarray,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """`draw`, with a row for each block of each state."""
-        places, count = self._places(blocks, seen), self.n_components
+        places, count = self._table.find(blocks, seen, self._condition), self.n_components
         readers, _, precisions = self._table.arrays
         known = _apply(readers.take(places, axis=0), scores)
         chosen = np.zeros(len(places), np.intp)
@@ -121,21 +121,13 @@ class Stack(Stored, tag="Stack"):
         if self.ranges is None:
             return best
         scores = scores.astype(np.float32)
-        low, high = self.ranges.reshape(2, -1, scores.shape[1]).take(blocks * self.n_components + best, axis=1)
+        low, high = self.ranges[:, blocks, best]
         (rows,) = ((scores < low) | (scores > high)).any(axis=1).nonzero()
         if len(rows):
             low, high = self._ranges_by_column.take(blocks[rows] if self.ranges.shape[1] > 1 else [0], axis=2)
             values = np.ascontiguousarray(scores[rows].T)[..., None]
             best[rows] = (logits[rows] - _OUT_OF_RANGE * ((values < low) | (values > high)).any(axis=0)).argmax(axis=1)
         return best
-
-    def _places(self, blocks: np.ndarray, seen: np.ndarray) -> np.ndarray:
-        """Where the table holds the matrices for each row's block and mask."""
-        keys = np.empty((len(blocks), 4 + seen.shape[1]), np.uint8)
-        keys[:, :4], keys[:, 4:] = blocks.astype(np.uint32)[:, None].view(np.uint8), seen
-        return self._table.find(
-            keys.view(f"V{keys.shape[1]}").ravel().tolist(), lambda new: self._condition(blocks[new], seen[new])
-        )
 
     def _condition(self, blocks: np.ndarray, seen: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each mask, the matrices of the subspace of whitened coordinates that its scores reveal.
@@ -157,9 +149,9 @@ class Stack(Stored, tag="Stack"):
 
     @cached_property
     def _table(self) -> MaskTable:
-        _, count, width = self.components.means.shape
+        n_blocks, count, width = self.components.means.shape
         terms = n_products(width) + self._log_chances.shape[2]
-        return MaskTable([(width, width), (terms, count), (count, width, width)])
+        return MaskTable(n_blocks, width, [(width, width), (terms, count), (count, width, width)])
 
     @cached_property
     def _chunk(self) -> int:

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
@@ -66,8 +67,12 @@ class Features:
 
     def values(self, rows: np.ndarray) -> np.ndarray:
         """Each feature's reading `(m, n_features)`; NaN for a feature of several columns."""
-        _, firsts, sizes = np.unique(self.owner, return_index=True, return_counts=True)
+        firsts, sizes = self._extents
         return np.where(sizes == 1, rows[..., firsts].astype(float), np.nan)
+
+    @cached_property
+    def _extents(self) -> tuple[np.ndarray, ...]:
+        return np.unique(self.owner, return_index=True, return_counts=True)[1:]
 
 
 def find_features(env: gym.Env, layout: Layout, features: Any = None) -> Features:

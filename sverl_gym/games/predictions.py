@@ -20,6 +20,7 @@ from sverl_gym.workers import Broadcast, Workers
 _MOST_LISTED_EVALUATIONS = 2**18
 _DRAWS_PER_NEW_COALITION = 32
 _DRAWS_FOR_LEGAL_ACTIONS = 32
+_FEW_COLUMNS = 10
 
 type Means = CountedMeans | ListedMeans | LearnedMeans | DrawnMeans
 
@@ -96,7 +97,7 @@ def choose_means(
         listable = len(models) == 1 and isinstance(model, Marginal)
         if listable and 2**n * len(model.states) <= min(budget, _MOST_LISTED_EVALUATIONS):
             return ListedMeans(features, states), len(model.states)
-    if n > 10 and not isinstance(model, Marginal):
+    if n > _FEW_COLUMNS and not isinstance(model, Marginal) and getattr(model, "widest", n) > _FEW_COLUMNS:
         # Conditioning on a coalition for the first time costs as much as many draws.
         draws = max(draws, int(min(_DRAWS_PER_NEW_COALITION / len(states), budget / (64 * n))))
     return DrawnMeans(features, states, draws), draws

@@ -19,7 +19,7 @@ from sverl_gym.workers import Broadcast, Workers
 
 ROLLING_OUT, EVALUATING = "Playing episodes", "Asking the agent"
 """The stages whose units are env steps, and evaluations."""
-_WORK_FOR_TWO = 5e5
+_LANES_FOR_TWO = 64
 
 type Job = tuple[int, Plan]
 """A replicate, and the rollouts to play with it."""
@@ -85,7 +85,7 @@ class RolloutSettings:
         """Small jobs share a fleet, as each of a fleet's steps has a fixed cost. Their number is a power of two."""
         world, lanes = self.world.value, sum(len(plan.streams) for _, plan in jobs)
         most = world.lanes_together(self.typical)
-        fewest = 2 if lanes * self.typical >= world.steps(_WORK_FOR_TWO) and not world.steps_as_a_batch else 1
+        fewest = 2 if lanes >= _LANES_FOR_TWO and not world.steps_as_a_batch else 1
         count = min(max(2 ** math.ceil(math.log2(lanes / most)), fewest), len(jobs))
         return [jobs[place * len(jobs) // count : (place + 1) * len(jobs) // count] for place in range(count)]
 

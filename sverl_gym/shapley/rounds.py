@@ -10,12 +10,11 @@ from sverl_gym.shapley.blocks import Block, Blocks, Listed
 from sverl_gym.shapley.design import Design, Summary
 from sverl_gym.shapley.estimates import shows_no_error, standard_error, tells_nothing
 from sverl_gym.shapley.exact import MOST_ENUMERATED_PLAYERS
-from sverl_gym.shapley.games import has_fixed_cost
 from sverl_gym.shapley.ledger import CAUTION, Ledger, check_positive
 
 VALUES_FLOOR, ENDS_FLOOR = 0.05, 0.25
 LEAST_GROWTH, MOST_GROWTH = 1.5, 8.0
-MARGIN, SMALLEST_ROUND = 1.2, 0.1
+MARGIN = 1.2
 FIRST_GROWTH, EARLY_GROWTH, EARLY_PILOTS = 3.0, 2.0, 4
 TRUSTED_STREAMS = 500
 
@@ -171,7 +170,7 @@ class _Rounds:
             sharing = max(min(rows, units / 2), units / self.design.groups)
             units /= 1.1 + 4 * self._cost_spread * np.sqrt(1 / sharing + 1 / self.units)
         units = max(int(units), certain)
-        return units if units >= self.units * (SMALLEST_ROUND if has_fixed_cost(game) else 2 * SMALLEST_ROUND) else 0
+        return units if units >= self.units / 10 else 0
 
     def play(self, units: int) -> int:
         """Play a round in waves of one bounded request per group, and return how many units were kept."""
