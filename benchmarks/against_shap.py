@@ -13,7 +13,7 @@ import sverl_gym as sv
 from benchmarks.harness import Pretrained, Settings, shared_agents, timed
 
 AGENTS = ("ppo-CartPole", "ppo-LunarLander-v3", "trpo-Hopper", "sac-HalfCheetah", "a2c-Bipedal", "trpo-Ant")
-BACKGROUND = 100
+BACKGROUND, FRESH = 100, 100
 MOST_EXACT_FEATURES = 11
 EVALUATIONS = (50_000, 200_000)
 REFERENCE_EVALUATIONS = 4_000_000
@@ -32,13 +32,20 @@ def run(settings: Settings) -> None:
             scores = {name: float(np.min(np.multiply(*curve))) for name, curve in curves.items()}
             ours, *theirs = scores.values()
             sampled.append((pretrained.name, case.n, ours, *theirs, min(theirs) / ours))
-    header = ["Agent", "Features", "Milliseconds, ours", "shap Exact", "Ratio", "Largest difference"]
+    header = [
+        "Agent",
+        "Features",
+        "Milliseconds, ours",
+        "shap Exact",
+        "Ratio",
+        "For 50 states at once",
+        "Largest difference",
+    ]
     settings.table("Where shap is exact, one core", header, exact)
     header = ["Agent", "Features", "Ours", "shap Kernel", "shap Permutation", "Ratio to the better"]
     settings.table("Squared error times seconds against shap, one core", header, sampled)
     if panels:
         settings.plot("Against shap", panels, cost="seconds", error="relative squared error")
-    _whole_episode(settings)
 
 
 class _Case:
@@ -46,7 +53,8 @@ class _Case:
         self.pretrained = pretrained
         player, rng = sv.Explainer(pretrained.agent, pretrained.env), np.random.default_rng(0)
         seen = np.array([state.observation for seed in range(3) for state in player.record(seed)])
-        self.background, self.states = np.split(rng.permutation(seen)[: BACKGROUND + n_states], [BACKGROUND])
+        self.background, self.fresh, others = np.split(rng.permutation(seen), [BACKGROUND, BACKGROUND + FRESH])
+        self.states = others[:n_states]
         self.n = seen.shape[1]
 
     def policy(self, rows: np.ndarray) -> np.ndarray:
@@ -63,9 +71,12 @@ class _Case:
     def exact_times(self) -> tuple[float, ...]:
         ours, theirs = self.ours(0), shap.ExactExplainer(self.policy, self.background)
         calls = [lambda x: ours.explain(x, kind="policy").values, lambda x: theirs(x[None], silent=True).values[0]]
-        difference = max(np.abs(calls[0](state) - calls[1](state)).max() for state in self.states)
-        mine, other = (1e3 * np.median([timed(call, x)[1] for x in self.states for _ in range(5)]) for call in calls)
-        return float(mine), float(other), float(other / mine), float(difference)
+        difference = np.abs(calls[0](self.states[0]) - calls[1](self.states[0])).max()
+        # Each state is asked about once, as an explainer remembers its answers.
+        singles, batch = np.split(self.fresh, 2)
+        mine, other = 1e3 * np.median([[timed(call, x)[1] for call in calls] for x in singles], axis=0)
+        in_a_batch = timed(theirs, batch, silent=True)[1] / timed(ours.explain_many, batch, kind="policy")[1]
+        return float(mine), float(other), float(other / mine), in_a_batch, float(difference)
 
     def curves(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """Seconds and squared errors by method. The reference has twenty times our larger budget."""
@@ -86,16 +97,3 @@ class _Case:
             "shap Kernel": lambda x, m: kernel.shap_values(x, nsamples=m // BACKGROUND, l1_reg=False, silent=True),
             "shap Permutation": lambda x, m: permutation(x[None], max_evals=m // BACKGROUND, silent=True).values[0],
         }
-
-
-def _whole_episode(settings: Settings) -> None:
-    rows = []
-    for pretrained in shared_agents(settings, "ppo-LunarLander-v3"):
-        for seed in range(1 if settings.quick else 3):
-            explainer = sv.Explainer(pretrained.agent, pretrained.env, seed=seed, progress=False)
-            episode = next(states for start in range(1000) if len(states := explainer.record(start)) == 1000)
-            _, fitting = timed(getattr, explainer, "fitted")
-            result, seconds = timed(explainer.explain_many, episode, kind="policy")
-            rows.append((seed, fitting, seconds, float(np.abs(result.values).max()), float(result.stderr.mean())))
-    header = ["Seed", "Fitting, s", "Explaining, s", "Largest value", "Mean standard error"]
-    settings.table("The policy at every step of a 1,000-step LunarLander episode", header, rows)

@@ -19,6 +19,7 @@ from sverl_gym.conditionals.coding import Kinds
 from sverl_gym.conditionals.learning import fit_surrogate
 
 QUIET: dict[str, Any] = {"n_jobs": 1, "progress": False}
+ROUNDING = 1e-9
 NETWORKS = ("vae", "surrogate")
 
 
@@ -51,16 +52,17 @@ def known_values(settings: Settings) -> None:
                 problem.agent, problem.env, method="sampled", conditional=conditional, seed=1, **QUIET
             )
             began = time.process_time()
-            values = explainer.explain_many(states, kind="policy").values
-            seconds = time.process_time() - began
+            result = explainer.explain_many(states, kind="policy")
+            seconds, values, (low, high) = time.process_time() - began, result.values, result.interval()
+            covered = float(100 * np.mean((low - ROUNDING <= truths) & (truths <= high + ROUNDING)))
             typical = float(np.median([_relative(*pair) for pair in zip(values, truths, strict=True)]))
             asked = problem.global_values is not None and conditional == "auto"
             overall = _relative(explainer.explain().values, problem.global_values) if asked else ""
             label = f"auto ({explainer.fitted.name})" if conditional == "auto" else conditional
-            rows.append([problem.name, label, _relative(values, truths), typical, overall, seconds])
+            rows.append([problem.name, label, _relative(values, truths), typical, covered, overall, seconds])
             curves[label] = ([seconds], [_relative(values, truths)])
         panels[problem.name] = curves
-    header = ["problem", "conditional", "policy, all states", "policy, median state", "global", "CPU s, fit and policy"]
+    header = ["problem", "conditional", "policy, all states", "median state", "covered, %", "global", "CPU s"]
     settings.table("Conditionals: relative error against known values", header, rows)
     settings.plot("Conditionals: error against time", panels, cost="CPU seconds", error="relative error, policy")
 

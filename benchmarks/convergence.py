@@ -9,7 +9,7 @@ from benchmarks.harness import Settings, timed
 from benchmarks.known import QUESTIONS, known
 
 GROWTH = (1, 4, 16)
-ESTIMATORS = ("enumerate", "permutation", "regression", "kernel")
+ESTIMATORS = ("enumerate", "permutation", "regression")
 # For each domain: its first n_states, its first budget in env steps, and the questions.
 DOMAINS = {
     "Gridworld-D": (4_000, 6_000, tuple(QUESTIONS)),

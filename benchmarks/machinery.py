@@ -7,11 +7,11 @@ from unittest import mock
 
 import gymnasium as gym
 import numpy as np
+from joblib.externals.loky import get_reusable_executor
 
 import sverl_gym as sv
 from benchmarks.harness import Settings, timed
 from sverl_agents import cartpole_ppo
-from sverl_envs.linear_control import LinearAgent
 from sverl_gym.conditionals.mixture import Mixture
 from sverl_gym.rollouts.world import World
 from sverl_gym.simulator.fleet import CartPoleFleet
@@ -38,14 +38,9 @@ def run(settings: Settings) -> None:
             mock.patch.object(CartPoleFleet, "suits", return_value=False),
         ),
         "SB3 networks in NumPy": (
-            "the same",
-            _cartpole,
+            "a whole call with two workers, s",
+            _cartpole_in_workers,
             mock.patch("sverl_gym.policy.sb3.translate", return_value=None),
-        ),
-        "Kernel columns for rollouts": (
-            "linear control, squared error",
-            _linear,
-            mock.patch("sverl_gym.shapley.choice.MOST_KERNEL_PLAYERS", 0),
         ),
         "A marginal background in turns": (
             "17 features, squared error",
@@ -72,10 +67,9 @@ def _cartpole() -> float:
     return timed(explainer.explain, tolerance=0.1)[1]
 
 
-def _linear() -> float:
-    env = gym.make("sverl/LinearControl-v0", n_features=8)
-    result = sv.explain(LinearAgent(8), env, n_states=32_000, budget=150_000, tolerance=0, **QUIET)
-    return float(np.square(result.stderr).sum())
+def _cartpole_in_workers() -> float:
+    get_reusable_executor().shutdown()
+    return timed(sv.explain, cartpole_ppo(), "CartPole-v1", **QUIET | {"n_jobs": 2})[1]
 
 
 class _Wide(gym.Env):

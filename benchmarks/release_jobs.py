@@ -13,7 +13,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 import sverl_envs  # noqa: F401 - registers the ids
 import sverl_gym as sv
 from benchmarks.harness import Settings, shared_agents, timed
-from sverl_agents import ConsistentAgent
+from sverl_agents import ConsistentAgent, OptimalAgent
 
 QUIET: dict[str, Any] = {"seed": 0, "progress": False}
 
@@ -29,6 +29,32 @@ def overall(settings: Settings, name: str) -> dict[str, Any]:
     result, seconds = timed(sv.explain, one.agent, one.env, **QUIET)
     errors = {"stderr": result.stderr.tolist(), "error": getattr(result, "error", result.stderr).tolist()}
     return {"seconds": seconds, "figure": seconds, "values": result.values.tolist(), **errors}
+
+
+def at_a_state(settings: Settings, name: str) -> dict[str, Any]:
+    (one,) = shared_agents(settings, name)
+    explainer = sv.Explainer(one.agent, one.env, **QUIET)
+    state = explainer.record(0)[100]
+    seconds = [timed(getattr, explainer, "fitted")[1]]
+    seconds += [timed(explainer.explain, state, kind=kind)[1] for kind in ("policy", "performance")]
+    return {"seconds": sum(seconds), "figure": ", ".join(f"{part:.1f}" for part in seconds)}
+
+
+def episode(settings: Settings) -> dict[str, Any]:
+    (one,) = shared_agents(settings, "ppo-LunarLander-v3")
+    explainer = sv.Explainer(one.agent, one.env, **QUIET)
+    states = next(states for seed in range(1000) if len(states := explainer.record(seed)) == 1000)
+    explainer.fitted  # noqa: B018 - fitting is timed elsewhere
+    result, seconds = timed(explainer.explain_many, states, kind="policy")
+    return {"seconds": seconds, "figure": f"{seconds:.1f}, with a mean stderr of {result.stderr.mean():.3f}"}
+
+
+def taxi(settings: Settings) -> dict[str, Any]:
+    agent = OptimalAgent(env := gym.make("Taxi-v4"), 0.99)
+    _, _, passenger, destination = np.unravel_index(np.arange(500), (5, 5, 5, 4))
+    states = np.flatnonzero(passenger != destination)
+    seconds = min(timed(sv.Explainer(agent, env, **QUIET).explain_many, states)[1] for _ in range(5))
+    return {"seconds": seconds, "figure": seconds}
 
 
 def overhead(settings: Settings) -> dict[str, Any]:

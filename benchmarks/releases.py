@@ -17,6 +17,9 @@ JOBS = {
     "LunarLander overall, s": ["overall", "ppo-LunarLander-v3"],
     "Hopper overall, s": ["overall", "trpo-Hopper"],
     "HalfCheetah overall, s": ["overall", "sac-HalfCheetah"],
+    "LunarLander: fitting, policy and local at step 100, s": ["at_a_state", "ppo-LunarLander-v3"],
+    "LunarLander, policy at each of 1,000 steps, after fitting, s": ["episode"],
+    "Exact local values at 400 Taxi states, s": ["taxi"],
     "Time over the env's own step, LunarLander, 500,000 steps": ["overhead"],
     "`n_jobs=2` over `n_jobs=1`, LunarLander, 900,000 steps": ["second_core"],
 }

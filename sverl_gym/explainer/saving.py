@@ -95,6 +95,7 @@ class Saved:
         """Check that the problem is the one that was saved, and hand it the saved features, states and fits."""
         if problem.name != self.header["env"] or len(self.arrays["owner"]) != problem.layout.n_columns:
             raise self._another_env(f"and this one is {problem.name}")
+        fitted = Fitted.from_arrays(conditional) if (conditional := self._under("conditional/")) else None
         problem.logged = self.arrays.get("logged")
         problem.regroup(tuple(self.header["feature_names"]), self.arrays["owner"])
         problem.examine(needs_env=False)
@@ -106,8 +107,8 @@ class Saved:
                 f"{self.path} was fitted for another agent (a {self.header['agent']}): this one acts or values "
                 "differently on the same states. Pass the original agent, or make a new Explainer."
             )
-        if conditional := self._under("conditional/"):
-            fits.adopt(Fitted.from_arrays(conditional))
+        if fitted:
+            fits.adopt(fitted)
             if problem.logged is None and (difference := _differing_states(problem, fits.conditional)):
                 raise self._another_env(f"with other states: here against there, {difference}")
         for kind, count in self.header["surrogates"].items():

@@ -41,11 +41,16 @@ def problem_of(env):
     return problem
 
 
-def restored(env, state, seed=0):
+def located(env, state):
     problem = problem_of(env)
     locator = Locator(problem)
     (start,) = locator.starts(locator.read(state)).starts
-    return problem.world.copies.restore(start, seed)[0], problem.layout
+    return problem.world.copies, start
+
+
+def restored(env, state):
+    copies, start = located(env, state)
+    return copies.restore(start, 0)[0], copies.layout
 
 
 def play(env, steps, seed):
@@ -185,8 +190,8 @@ class GlobalGenerator(Signals):
 @pytest.mark.parametrize("make", [Signals, OwnGenerator, GlobalGenerator, lambda: gym.make("LunarLander-v3")])
 def test_each_rollout_has_its_own_repeatable_randomness(make):
     env = sv.Recorder(make())
-    observation = play(env, 2, seed=0)
-    first, again, other = (restored(env, observation, seed)[0].step(1)[0] for seed in (1, 1, 2))
+    copies, start = located(env, play(env, 2, seed=0))
+    first, again, other = (copies.restore(start, seed)[0].step(1)[0] for seed in (1, 1, 2))
     assert np.array_equal(first, again)
     assert not np.array_equal(first, other)
 
