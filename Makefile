@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
+# Each worker would otherwise compile the library anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint benchmarks
 
 demo: .venv/library

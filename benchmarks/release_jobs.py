@@ -78,7 +78,8 @@ def overhead(settings: Settings) -> dict[str, Any]:
 def mastermind(settings: Settings) -> dict[str, Any]:
     agent = ConsistentAgent(env := gym.make("sverl/Mastermind-v0"))
     states = np.unique([s.observation for seed in range(30) for s in sv.Explainer(agent, env).record(seed)], axis=0)
-    _, seconds = timed(lambda: sv.Explainer(agent, env, method="sampled", **QUIET).explain_many(states))
+    explainers = (sv.Explainer(agent, env, method="sampled", seed=seed, progress=False) for seed in range(3))
+    seconds = np.mean([timed(explainer.explain_many, states)[1] for explainer in explainers])
     return {"seconds": seconds, "figure": seconds}
 
 

@@ -47,7 +47,8 @@ def credit(conditional):
     """Each feature's Shapley value for approving one applicant. In truth the group has all of it, 0.5."""
     env = gym.wrappers.TimeLimit(Applicants(), 50)
     applicant = np.array([1, 1, *[0.8] * len(INCOMES)], np.float32)
-    result = sv.explain(TwoFacedLender(), env, applicant, kind="policy", conditional=conditional, seed=0, n_jobs=1)
+    explainer = sv.Explainer(TwoFacedLender(), env, conditional=conditional, n_states=32_000, seed=0)
+    result = explainer.explain(applicant, kind="policy", tolerance=0.05)
     return dict(zip(FEATURES, result.values[:, 1], strict=True))
 
 

@@ -136,7 +136,7 @@ def _train(
         held_out = draw(held, _HELD_OUT_ROWS)
         live = [Network([torch.tensor(p, device=device, requires_grad=True) for p in n.parameters]) for n in networks]
         parameters = [parameter for network in live for parameter in network.parameters]
-        optimiser = torch.optim.Adam(parameters, foreach=True)
+        optimiser = torch.optim.Adam(parameters, fused=True)
         best, setbacks = held_out_loss(), 0
         for done in range(_MOST_ROUNDS):
             optimiser.param_groups[0]["lr"] = _LEARNING_RATE * (1 - done / _MOST_ROUNDS) / 2**setbacks

@@ -246,7 +246,7 @@ class Locator:
         while (size := len(episodes.rows)) < most:
             if count(episodes) >= (_FEWEST_OCCURRENCES if size >= n_states > 0 else _ENOUGH_OCCURRENCES):
                 break
-            episodes = occupancy.at_least(min(4 * size, most))
+            episodes = occupancy.at_least(min(4 * size, n_states if size < n_states else most))
         showing = np.unique(episodes.episode_of[(episodes.rows == row).all(axis=1)])
         if not len(showing):
             return None

@@ -11,12 +11,12 @@ from sverl_gym.games.setting import RolloutSettings
 from sverl_gym.rollouts.acting import View
 from sverl_gym.shapley import Effects, Estimate, estimate, estimate_effects
 
-GLOBAL, LOCAL, SELECTING = (17e6, 150_000), (12e6, 30_000), (30e6, 150_000)
+GLOBAL, LOCAL, SELECTING = (14e6, 150_000), (12e6, 30_000), (30e6, 150_000)
 """The default for rollouts: an amount of work, which `World.steps` turns into env steps, and the most rollouts."""
 _PREDICTION_WORK, _MOST_MORE, _SKIMMED_STATES = 3e6, 5, 128
 _FEWEST_EVALUATIONS_PER_FEATURE = 128
 _MOST_ENUMERATED_FEATURES = 16
-_COST_OF_JOINTS = 16
+_WIDTH_OF_A_BODY = 28
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,10 @@ class Spending:
 
 
 def default_steps(settings: RolloutSettings, size: tuple[float, int]) -> float:
-    """A body with several joints is costly to simulate, so it gets fewer."""
+    """A body with several joints is costly to simulate, however few its sensors."""
     (work, rollouts), world = size, settings.world.value
     jointed = world.policy.actions.continuous and world.policy.actions.size > 2
-    return min(world.steps(work, _COST_OF_JOINTS * jointed), rollouts * settings.typical)
+    return min(world.steps(work, _WIDTH_OF_A_BODY * jointed), rollouts * settings.typical)
 
 
 def default_evaluations(game: PredictionGame, share: float) -> float:

@@ -92,7 +92,8 @@ class World:
         """The most steps that count in a return, where that is known."""
         return min(filter(None, (horizon, self.profile.time_limit)), default=None)
 
-    def steps(self, work: float, extra: float = 0) -> int:
+    def steps(self, work: float, least_width: float = 0) -> int:
         """An amount of work as env steps. Wider observations come from costlier envs, so they get fewer."""
         pixel = self.features.layout.columns.pixel
-        return int(work / (6 + extra + min(np.count_nonzero(~pixel), 100) + min(np.count_nonzero(pixel) / 160, 300)))
+        width = min(np.count_nonzero(~pixel), 100) + min(np.count_nonzero(pixel) / 160, 300)
+        return int(work / (6 + max(width, least_width)))

@@ -57,9 +57,10 @@ class SensorUnits:
                 moments = _spread_outwards(_moments(layer), stack[:depth], layout)
                 if moments is not None:
                     self.offset, self.scale = self.offset * moments[1] + moments[0], self.scale * moments[1]
+        self._shifts = bool(self.offset.any())
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
-        return in_sensor_units(rows, self.scale, self.offset)
+        return in_sensor_units(rows, self.scale, self.offset) if self._shifts else rows * self.scale
 
 
 def in_sensor_units(rows: np.ndarray, scale: np.ndarray, offset: np.ndarray) -> np.ndarray:

@@ -53,8 +53,8 @@ def test_a_step_is_that_of_the_episode_from_the_seed():
 
 
 def test_an_episode_and_a_selection():
-    short = [*CARTPOLE, *QUICK, "--env-arg", "max_episode_steps=20"]
-    assert saved_by("explain", *short, "--episode", "--budget", "2000").values.shape == (20, 4, 2)
+    short = [*CARTPOLE, *QUICK, "--env-arg", "max_episode_steps=10"]
+    assert saved_by("explain", *short, "--episode", "--budget", "2000").values.shape == (10, 4, 2)
     unbudgeted = [word for word in short if word not in ("--budget", "20000")]
     assert saved_by("explain", *unbudgeted, "--select", "0.5", "--fill", "drawn").filler is None
     assert saved_by("explain", *unbudgeted, "--select", "0.5").filler.hidden

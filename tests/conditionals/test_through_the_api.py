@@ -33,17 +33,17 @@ def test_an_unused_feature_earns_credit_for_what_it_tells(conditional, expected)
     np.testing.assert_allclose(result.values[:, 0], expected, atol=0.05)
 
 
-def test_the_default_is_within_five_percent_on_warped_linear_control():
+def test_a_third_of_the_default_states_come_within_five_percent_on_warped_linear_control():
     env = gym.make("sverl/LinearControl-v0", n_features=8, warped=True)
     state = env.reset(seed=0)[0]
-    values = sv.explain(LinearAgent(8, warped=True), env, state, kind="policy", **QUIET).values
+    values = sv.explain(LinearAgent(8, warped=True), env, state, kind="policy", n_states=64_000, **QUIET).values
     truth = linear_values.policy_values(state, warped=True)
     assert np.linalg.norm(values - truth) < 0.05 * np.linalg.norm(truth)
 
 
-def test_the_default_is_within_ten_percent_on_the_drawn_maze():
+def test_half_of_the_default_states_come_within_ten_percent_on_the_drawn_maze():
     env = gym.make("sverl/DrawnMaze-v0")
     picture = env.reset(seed=0)[0]
-    values = sv.explain(drawn_maze.MazeAgent(), env, picture, kind="policy", **QUIET).values
+    values = sv.explain(drawn_maze.MazeAgent(), env, picture, kind="policy", n_states=16_000, **QUIET).values
     truth = drawn_maze.policy_values(picture[None])[0]
     assert np.linalg.norm(values - truth) < 0.1 * np.linalg.norm(truth)

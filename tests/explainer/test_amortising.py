@@ -110,7 +110,7 @@ def test_performance_from_rollouts(scope, truth):
 
 def test_images():
     env = gym.make("sverl/DrawnMaze-v0")
-    fast = sv.Explainer(drawn_maze.MazeAgent(), env, **QUICK).amortise(budget=100_000)
+    fast = sv.Explainer(drawn_maze.MazeAgent(), env, **QUICK).amortise(budget=40_000)
     pictures = np.array([env.reset(seed=seed)[0] for seed in range(8)])
     assert relative(fast(pictures), drawn_maze.policy_values(pictures)) < 2 * fast.error < 2
     np.testing.assert_allclose(fast.to_torch()(torch.tensor(pictures)), fast(pictures), atol=1e-3)

@@ -104,7 +104,7 @@ def test_whole_number_actions_get_no_jitter():
 
     env = Orders()
     env.action_space = gym.spaces.Box(0, 10, (1,), np.int64)
-    assert sv.Explainer(lambda seen: [3], env, **QUICK).evaluate().mean == 15
+    assert sv.Explainer(lambda seen: [3], env, **QUICK).evaluate(budget=2000).mean == 15
 
 
 def test_a_scaled_discrete_observation_is_valued_over_its_hidden_states():

@@ -86,7 +86,8 @@ def test_nan_actions(no_long_work):
         sv.explain(lambda seen: [np.nan], "Pendulum-v1")
 
 
-def test_episodes_that_never_end(no_long_work):
+def test_episodes_that_never_end(no_long_work, monkeypatch):
+    monkeypatch.setattr("sverl_gym.judging.plain_loop.LONGEST_EPISODE", 2000)
     with pytest.raises(sv.EndlessError, match="TimeLimit"):
         sv.explain(lambda seen: 0, Signals(steps=np.inf), progress=False)
 

@@ -67,7 +67,9 @@ def test_many_states_at_once(explainer):
 
 
 def test_an_agent_without_a_critic_is_valued_by_its_returns():
-    explainer = sv.Explainer(SignReader(), gym.wrappers.TimeLimit(Signals(steps=np.inf, constants=1), 5), **QUICK)
+    explainer = sv.Explainer(
+        SignReader(), gym.wrappers.TimeLimit(Signals(steps=np.inf, constants=1), 5), **QUICK | {"n_states": 4000}
+    )
     value = explainer.explain(STATE, kind="value")
     assert_near(value, [0, 0, 0], base=5, full=5, slack=1e-6)
     assert_near(explainer.explain(STATE, kind="q"), [[-0.5, 0.5], [0, 0], [0, 0]], full=[4, 5], slack=0.03)

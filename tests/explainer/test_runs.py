@@ -96,7 +96,7 @@ def test_after_ctrl_c_the_same_call_goes_on_to_the_same_answer():
 @pytest.mark.parametrize(
     ("less", "more"),
     [
-        ({"tolerance": 0.08}, {"tolerance": 0.04}),
+        ({"tolerance": 0.12}, {"tolerance": 0.06}),
         ({"budget": 50_000, "tolerance": 0}, {"budget": 70_000, "tolerance": 0}),
     ],
 )

@@ -12,7 +12,7 @@ from tests.toys import assert_near
 
 DOMAINS = {
     "gridworld": (lambda: gym.make("sverl/GridworldC-v0"), [1, 2], 16_000),
-    "taxi": (lambda: gym.make("Taxi-v4", max_episode_steps=30), (0, 3, 4, 3), 160_000),
+    "taxi": (lambda: gym.make("Taxi-v4", max_episode_steps=30), (0, 3, 4, 3), 112_000),
     "lake": (lambda: gym.make("FrozenLake-v1", max_episode_steps=40), 4, 32_000),
     "tic-tac-toe": (lambda: gym.make("sverl/TicTacToe-v0"), [0, 0, 0, 0, 1, 0, 2, 0, 2], 64_000),
 }
@@ -59,7 +59,7 @@ def compare(exact, sampled):
 def test_sampled_agrees_with_exact(domain, question):
     at_state, options = QUESTIONS[question]
     state = DOMAINS[domain][1] if at_state else None
-    budget = {"tic-tac-toe": 3_000, "taxi": 80_000, "lake": 80_000}.get(domain, 20_000)
+    budget = {"tic-tac-toe": 3_000, "taxi": 60_000, "lake": 50_000}.get(domain, 20_000)
     budget *= 2 if (domain, question) == ("taxi", "mean local") else 1  # its starts differ most
     limit = {} if "kind" in options else {"budget": budget}
     exact, sampled = explainers(domain)

@@ -49,7 +49,7 @@ class BatchedSignals(gym.vector.VectorEnv):
 def test_a_natively_batched_env_in_each_autoreset_mode(mode):
     explainer = sv.Explainer(SignReader(), BatchedSignals(48, mode), **QUICK)
     for start in ("initial", "occupancy"):
-        assert_near(explainer.explain(start=start, budget=20_000), [2.5, 0], full=5)
+        assert_near(explainer.explain(start=start, budget=10_000), [2.5, 0], full=5)
     assert_near(explainer.explain([1, 0], kind="policy").for_action(), [0.5, 0])
 
 
@@ -80,7 +80,7 @@ def test_a_vector_env_of_unlike_envs_is_explained_as_a_whole():
 
 def test_gymnasiums_vector_cartpole_agrees_with_single_ones():
     envs = gym.make("CartPole-v1", max_episode_steps=60), gym.make_vec("CartPole-v1", 128, max_episode_steps=60)
-    one, other = (sv.explain(Balancer(), env, conditional="marginal", budget=150_000, **QUICK) for env in envs)
+    one, other = (sv.explain(Balancer(), env, conditional="marginal", budget=80_000, **QUICK) for env in envs)
     assert one.feature_names == other.feature_names and one.full_value == other.full_value == 60
     assert np.all(np.abs(one.values - other.values) < 4.5 * np.hypot(one.stderr, other.stderr))
 

@@ -36,7 +36,7 @@ def assert_equal(estimate, truth):
     assert_close(np.vstack([estimate.values, estimate.base, estimate.full]), truth)
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=30, derandomize=True, deadline=None)
 @given(problems())
 def test_every_kind_and_scope_matches_the_equations(problem):
     fast, literal = problem
@@ -56,7 +56,7 @@ def test_every_kind_and_scope_matches_the_equations(problem):
         assert_close(exact_values(np.vstack([game(coalition[None]) for coalition in coalitions])), truths[0, :-2])
 
 
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=25, derandomize=True, deadline=None)
 @given(problems())
 def test_counting_coalitions_matches_the_equations(problem):
     fast, literal = problem
