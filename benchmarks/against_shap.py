@@ -83,11 +83,13 @@ class _Case:
         runs = defaultdict(list)
         for seed, state in enumerate(self.states):
             truth = self.ours(99).explain(state, kind="policy", budget=REFERENCE_EVALUATIONS, tolerance=0).values
-            for name, method in self._methods(seed).items():
-                method(state, EVALUATIONS[0])  # shap compiles on its first call
-                results = [timed(method, state, evaluations) for evaluations in EVALUATIONS]
-                runs[name].append([(s, np.square(v - truth).sum() / np.square(truth).sum()) for v, s in results])
-        return {name: tuple(np.mean(found, axis=0).T) for name, found in runs.items()}
+            for evaluations in EVALUATIONS:
+                for name, method in self._methods(seed).items():
+                    method(self.fresh[0], EVALUATIONS[0])  # shap compiles on its first call
+                    values, seconds = timed(method, state, evaluations)
+                    runs[name].append((seconds, np.square(values - truth).sum() / np.square(truth).sum()))
+        shape = len(self.states), len(EVALUATIONS), 2
+        return {name: tuple(np.reshape(found, shape).mean(axis=0).T) for name, found in runs.items()}
 
     def _methods(self, seed: int) -> dict[str, Callable[[np.ndarray, int], np.ndarray]]:
         ours, kernel = self.ours(seed), shap.KernelExplainer(self.policy, self.background)

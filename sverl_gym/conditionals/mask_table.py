@@ -18,6 +18,8 @@ class MaskTable:
     """A bounded memory of what `compute` gave for recent masks, as rollouts ask for the same ones at every step."""
 
     _all: ClassVar[WeakSet[MaskTable]] = WeakSet()
+    arrays: list[np.ndarray]
+    _count: int
 
     def __init__(self, n_blocks: int, width: int, shapes: list[tuple[int, ...]]) -> None:
         self._shapes, self._n_keys = shapes, n_blocks << width

@@ -81,9 +81,10 @@ def require_finite(returns: np.ndarray, coalitions: np.ndarray, names: Sequence[
 def _visits(returns: np.ndarray, horizon: int) -> np.ndarray:
     """The renewal equation: the discounted probability `(m, horizon)` of standing at the state at each step."""
     span = returns.shape[1]
-    latest_last = returns[:, ::-1, None].copy()
-    visits = np.zeros((len(returns), 1, span - 1 + horizon))
-    visits[:, 0, span - 1] = 1
-    for step in range(horizon - 1):
-        visits[:, :, step + span, None] = visits[:, :, step : step + span] @ latest_last
-    return visits[:, 0, span - 1 :]
+    latest_last = returns[:, ::-1].copy()
+    visits = np.zeros((len(returns), span - 1 + horizon))
+    visits[:, span - 1] = 1
+    windows = np.lib.stride_tricks.sliding_window_view(visits, span, axis=1).swapaxes(0, 1)
+    for window, following in zip(windows, visits.T[span:], strict=False):
+        following[:] = np.vecdot(window, latest_last)
+    return visits[:, span - 1 :]

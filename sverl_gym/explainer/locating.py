@@ -1,8 +1,9 @@
 """From the state that the caller passes to the simulator states that it stands for."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
@@ -17,7 +18,7 @@ from sverl_gym.rollouts.occupancy import Episodes
 from sverl_gym.rollouts.starts import OneOf, Starts, Visited, recall
 from sverl_gym.shapley.design import GROUPS
 from sverl_gym.simulator import Snapshot, Start
-from sverl_gym.simulator.endings import has_terminated, is_terminal_observation
+from sverl_gym.simulator.endings import has_terminated, terminal_test
 from sverl_gym.simulator.freezing import freeze
 from sverl_gym.simulator.placing import shows
 from sverl_gym.simulator.recorder import Tape, from_outside, tapes
@@ -61,7 +62,7 @@ class Locator:
         if snapshot and snapshot.tape:  # a recording knows, whatever a faulty sensor may read
             terminal = snapshot.tape.terminated and snapshot.step == len(snapshot.tape.actions)
         else:
-            terminal = is_terminal_observation(problem.env, problem.layout.decode(problem.units(state.row)))
+            terminal = self._is_terminal(problem.layout.decode(problem.units(state.row)))
         if terminal:
             raise _terminal(problem, state.row)
         if (np.abs(state.row) >= np.float32(problem.units.clip)).any():
@@ -69,6 +70,10 @@ class Locator:
                 "The normaliser clipped a reading of this state, so the sensor's own value lies beyond the one shown."
             )
         return self._with_known_mask(state) if problem.has_masks and not snapshot else state
+
+    @cached_property
+    def _is_terminal(self) -> Callable[[Any], bool]:
+        return terminal_test(self.problem.env)
 
     def view(self, states: list[State]) -> View:
         """The states with their action masks and the agent's memory, where there are any."""

@@ -176,10 +176,10 @@ class Amortised(Result, tag="Amortised"):
 
     def distances(self, inputs: np.ndarray) -> np.ndarray:
         """Squared, to the nearest state learned from. A reading that never varied and now does is infinitely far."""
-        width, model = self._known.shape[1], self.regression
+        width, model = self._trained_on.shape[1], self.regression
         moved = (~np.isclose(inputs, model.centre) & np.isinf(model.scale))[:, :width].any(axis=1)
         points = model.standardised(inputs)[:, :width].astype(float)
-        return np.where(moved, np.inf, nearest_distances(points, self._known))
+        return np.where(moved, np.inf, nearest_distances(points, self._trained_on))
 
     def summary(self) -> Summary:
         sizes = np.abs(self.table(self.inputs)[:, :-2]).mean(axis=(0, 2))
@@ -196,7 +196,7 @@ class Amortised(Result, tag="Amortised"):
         )
 
     @cached_property
-    def _known(self) -> np.ndarray:
+    def _trained_on(self) -> np.ndarray:
         """The states learned from, standardised and without the agent's outputs."""
         width = self.inputs.shape[1] - self.errors.shape[2] * bool(self.agent_input)
         return self.regression.standardised(self.inputs)[:, :width].astype(float)

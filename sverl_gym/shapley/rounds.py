@@ -10,6 +10,7 @@ from sverl_gym.shapley.blocks import Block, Blocks, Listed
 from sverl_gym.shapley.design import Design, Summary
 from sverl_gym.shapley.estimates import shows_no_error, standard_error, tells_nothing
 from sverl_gym.shapley.exact import MOST_ENUMERATED_PLAYERS
+from sverl_gym.shapley.games import has_fixed_cost
 from sverl_gym.shapley.ledger import CAUTION, Ledger, check_positive
 
 VALUES_FLOOR, ENDS_FLOOR = 0.05, 0.25
@@ -124,6 +125,7 @@ class _Rounds:
         room = int(goal.patience * (ledger.affordable_rows // design.unit_rows))
         cautious = ledger.cautious_cost > 2 * ledger.game.typical_cost
         whole = ledger.game.noisy and (design.pilot <= room or cautious)
+        whole |= goal.tolerance is None and isinstance(design, Blocks) and has_fixed_cost(ledger.game)
         units = max(min(design.pilot, room if whole else room // 2), design.fewest)
         cost = units * design.unit_rows * ledger.game.typical_cost
         likely = min(ledger.spent + EARLY_PILOTS * cost, ledger.budget)
