@@ -56,7 +56,7 @@ def test_what_cannot_be_compared():
     with pytest.raises(sv.InputError, match="normalise differently"):
         sv.compare({"a": SignReader(), "b": (SignReader(), scaled)}, Signals(), [1, 0, 0])
     with pytest.raises(sv.InputError, match="different features"):
-        sv.compare({"a": SignReader(), "b": (SignReader(), Signals(4))}, Signals())
+        sv.compare({"a": SignReader(), "": (SignReader(), Signals(4))}, Signals())
 
 
 def trained(algorithm, callback, normalise=False, folder=None, **options):
