@@ -103,6 +103,10 @@ class Run:
     def seconds_each(self) -> float:
         return self._stage.seconds_each
 
+    @property
+    def is_timed(self) -> bool:
+        return self._stage.timed > 0
+
     def expect(self, units: float) -> None:
         """The stage has this many units still to do."""
         self._stage.expected, self._counted_at = self._stage.done + units, time.perf_counter()

@@ -65,18 +65,24 @@ class PredictionGame:
         run, evaluations = current_run(), self.draws * sum(len(request.streams) for request in requests)
         run.stage(EVALUATING, 1e-6 * self.evaluation_cost)
         run.expect(max(planned, evaluations))
-        values = self.workers.map(
+        # An agent can be a thousand times slower than guessed, so one request shows whether there is time for the rest.
+        first = 0 if run.is_timed else 1
+        values = [table for some in (requests[:first], requests[first:]) if some for table in self._tables(some)]
+        return [Outcome(table, np.full(len(table), self.typical_cost)) for table in values]
+
+    def _tables(self, requests: Sequence[Request]) -> list[np.ndarray]:
+        return self.workers.map(
             _answer,
             [self.target, self.models.shared, self._means],
             requests,
-            seconds=evaluations * run.seconds_each,
+            seconds=self.draws * sum(len(request.streams) for request in requests) * current_run().seconds_each,
             units=lambda table: len(table) * self.draws,
             keys=[replace(request, allowance=0) for request in requests],
         )
-        return [Outcome(table, np.full(len(table), self.typical_cost)) for table in values]
 
 
 def _answer(target: Target, models: Ensemble, means: Means, request: Request) -> np.ndarray:
+    current_run().check()
     return means(target, models[request.replicate], request).reshape(len(request.streams), -1)
 
 

@@ -54,6 +54,15 @@ def test_a_slow_agent_is_answered_in_time_and_the_reported_sizes_repeat_the_numb
     assert f"n_states={sizes['n_states']}" in result.notes[-1]
 
 
+def test_a_slow_agents_episode_is_sized_to_the_time(clock):
+    explainer = sv.Explainer(Metered(), Signals(steps=50), n_states=800, **QUIET)
+    assert explainer.fitted
+    began = clock()
+    result = explainer.explain_episode(seed=0, key_steps=0, max_seconds=20).explanation
+    assert clock() - began <= 20 and result.settings["budget"]
+    assert np.abs(result.values).mean(axis=(0, 2)) == pytest.approx([0.5, 0, 0], abs=0.1)
+
+
 def test_evaluating_and_selecting_keep_to_the_time(clock):
     explainer = sv.Explainer(Metered(), Signals(steps=10), n_states=800, **QUIET)
     evaluation = explainer.evaluate("obs_0", tolerance=0, max_seconds=10)
