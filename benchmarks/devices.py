@@ -1,5 +1,6 @@
-"""Every path that runs in torch, on the CPU and on a CUDA device: its error against known values, and its time."""
+"""Every path that runs in torch, on the CPU and on a CUDA device, and agents that live on that device."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
-from stable_baselines3 import PPO
+from sb3_contrib import RecurrentPPO
+from stable_baselines3 import DQN, PPO, SAC
 
 import sverl_gym as sv
 from benchmarks.harness import Settings, timed
@@ -34,6 +36,16 @@ def run(settings: Settings) -> None:
     }
     rows = [(name, *timed(job, "cpu"), *timed(job, "cuda")) for name, job in jobs.items()]
     settings.table(f"On {torch.cuda.get_device_name()}", ["Path", "CPU", "Seconds", "GPU", "Seconds"], rows)
+    agents = [(PPO, "MlpPolicy", "CartPole-v1"), (DQN, "MlpPolicy", "CartPole-v1"), (SAC, "MlpPolicy", "Pendulum-v1")]
+    rows = [_resident(settings, *one) for one in [*agents, (RecurrentPPO, "MlpLstmPolicy", "CartPole-v1")]]
+    header = ["Agent", "Distance from its twin on the CPU, in errors", 'With `device="cuda"`', "Stays on the GPU"]
+    settings.table("Agents trained on the GPU", header, rows)
+    rows = [
+        ("A function that samples on the GPU repeats with the seed", _sampler_repeats()),
+        ('`n_jobs` changes nothing under `device="cuda"`', _workers_agree()),
+        ("The callback leaves training on the GPU as it was", _training_is_untouched()),
+    ]
+    settings.table("Random numbers on the GPU", ["Claim", "Holds"], rows)
 
 
 def _error(explain: Callable[[np.ndarray], np.ndarray]) -> float:
@@ -71,3 +83,39 @@ def _cnn(device: str) -> float:
     agent, state = PPO("CnnPolicy", env, seed=0, device="cpu"), env.reset(seed=0)[0]
     result = sv.explain(agent, env, state, kind="value", n_states=2000, budget=40_000, device=device, **QUIET)
     return float(np.linalg.norm(result.values))
+
+
+def _resident(settings: Settings, algorithm: Any, policy: str, env: str) -> tuple[str, float, float, bool]:
+    agent = algorithm(policy, env, seed=0, device="cuda").learn(1000)
+    agent.save(path := settings.out / "resident.zip")
+    sizes = {"n_states": 4000, "budget": 40_000, **QUIET}
+    twin = sv.explain(sv.load(path, env)[0], env, **sizes)
+    results = [sv.explain(agent, env, device=device, **sizes) for device in ("cpu", "cuda")]
+    gaps = [np.linalg.norm(one.values - twin.values) / (np.linalg.norm(twin.error) or 1) for one in results]
+    return algorithm.__name__, float(gaps[0]), float(gaps[1]), all(p.is_cuda for p in agent.policy.parameters())
+
+
+def _sampler_repeats() -> bool:
+    network = copy.deepcopy(cartpole_ppo().policy).cuda()
+
+    def act(observation: np.ndarray) -> torch.Tensor:
+        return network(torch.as_tensor(observation, device="cuda")[None])[0][0]
+
+    before, sizes = torch.cuda.get_rng_state(), {"n_states": 2000, "budget": 2000, **QUIET}
+    one, other = (sv.explain(act, "CartPole-v1", kind="policy", **sizes).values for _ in range(2))
+    return np.array_equal(one, other) and torch.equal(before, torch.cuda.get_rng_state())
+
+
+def _workers_agree() -> bool:
+    options = {**QUIET, "device": "cuda", "n_states": 32_000, "budget": 5_000_000}
+    one, other = (sv.explain(cartpole_ppo(), "CartPole-v1", **options | {"n_jobs": n}).values for n in (1, 2))
+    return np.array_equal(one, other)
+
+
+def _training_is_untouched() -> bool:
+    callback = sv.ExplainCallback(every=2000, seed=0, deterministic=False)
+    plain, watched = (
+        PPO("MlpPolicy", "CartPole-v1", seed=0, device="cuda").learn(6000, one).policy.parameters_to_vector()
+        for one in (None, callback)
+    )
+    return len(callback.history) == 3 and np.array_equal(plain, watched)

@@ -100,15 +100,17 @@ def set_global_state(state: tuple[Any, Any]) -> None:
 def private_globals(seed: int) -> Iterator[None]:
     """Seed Python's, NumPy's and torch's global generators for a block, and put them back after it."""
     torch = sys.modules.get("torch")
-    python, torch_state, outer = random.getstate(), torch and torch.get_rng_state(), get_bit_generator()
+    # Each GPU has a generator too, from the time that CUDA is first used.
+    generators = [torch.default_generator, *torch.cuda.default_generators] if torch else []
+    python, torch_states, outer = random.getstate(), [one.get_state() for one in generators], get_bit_generator()
     # Swapping NumPy's bit generator is quick, but drops a cached normal draw, which the caller's own may hold.
     numpy = None if any(outer is one for one in _in_use) else _NUMPY_GLOBAL.get_state(legacy=False)
     _in_use.append(own := _spares.pop() if _spares else np.random.MT19937(0))
     set_bit_generator(own)
     random.seed(seed)
     _NUMPY_GLOBAL.seed(seed % 2**32)
-    if torch:
-        torch.default_generator.manual_seed(seed)
+    for generator in generators:
+        generator.manual_seed(seed)
     try:
         yield
     finally:
@@ -118,5 +120,5 @@ def private_globals(seed: int) -> Iterator[None]:
         _spares.append(own)
         if numpy:
             _NUMPY_GLOBAL.set_state(numpy)
-        if torch:
-            torch.set_rng_state(torch_state)
+        for generator, state in zip(generators, torch_states, strict=True):
+            generator.set_state(state)
