@@ -51,10 +51,12 @@ def _same_question(settings: Settings, agent: Any, env: gym.Env) -> None:
     agent.save(path := settings.out / "courier.zip")
     command = [sys.executable, "-m", "sverl_gym", "explain", str(path), "--env", COURIER, "--import", __name__]
     flags = [f"--{name.replace('_', '-')}={size}" for name, size in sizes.items()]
+    loading = [sys.executable, "-c", f"from stable_baselines3 import PPO; PPO.load({str(path)!r})"]
     training = timed(agent.learn, 1024)[1]
     rows = [
         ("`explain`", timed(sv.explain, agent, env, progress=False, **sizes)[1]),
         ("`sverl explain`, starting included", timed(subprocess.check_output, [*command, *flags, "--no-progress"])[1]),
+        ("A script that only loads the agent", timed(subprocess.check_call, loading)[1]),
         ("One checkpoint, on one core", timed(agent.learn, 1024, sv.ExplainCallback(1024, **sizes))[1] - training),
     ]
     settings.table("One overall question on the `Dict` env", ["Interface", "Seconds"], rows)
