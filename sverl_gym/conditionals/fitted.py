@@ -9,6 +9,7 @@ from sverl_gym.arrays import thin
 from sverl_gym.conditionals.alternatives import alternative
 from sverl_gym.conditionals.empirical import Empirical
 from sverl_gym.conditionals.interface import Conditional, Visits
+from sverl_gym.conditionals.retracing import retracing
 from sverl_gym.conditionals.sharpened import Sharpened
 from sverl_gym.conditionals.storage import Stored
 from sverl_gym.workers import one_thread
@@ -31,6 +32,13 @@ class Fitted(Stored, tag="Fitted"):
     replicates: list[Conditional]
     cost: float
     """Rough microseconds per draw."""
+    retraces: bool = False
+    """Whether the nearest states did clearly better on held-out ones than the mixture."""
+
+    @property
+    def for_episodes(self) -> list[Conditional]:
+        """The replicates in the form that hides features at every step of an episode."""
+        return (retracing(self.replicates, self.visits) if self.retraces else []) or self.replicates
 
     @cached_property
     def alternatives(self) -> list[Conditional]:

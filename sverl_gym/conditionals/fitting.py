@@ -1,6 +1,7 @@
 """From a choice of conditional to its fitted replicates: how many states to collect, and in how many sets."""
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from sverl_gym.conditionals.fitted import Fitted
 from sverl_gym.conditionals.interface import Conditional, Source, Trainable, Visits
 from sverl_gym.conditionals.mixture import STATES_FOR_EM
 from sverl_gym.conditionals.replicates import fit_replicates, regroup
+from sverl_gym.conditionals.retracing import retracing_pays
+from sverl_gym.conditionals.scoring import HeldOutScorer
 from sverl_gym.errors import InputError
 from sverl_gym.randomness import derive_seed
 from sverl_gym.workers import Workers, one_thread
@@ -59,7 +62,10 @@ def fit_conditional(
             candidate, reason = _choose(choice, selector)
         visits = _assign(candidate, visits)
         replicates = fit_replicates(candidate.fit, visits, candidate.fit_seconds, seed, workers)
-        return Fitted(candidate.name, selector.scores, reason, visits, replicates, candidate.cost)
+        scorer = partial(HeldOutScorer, source, n_states=sum(map(len, visits)), seed=derive_seed(seed, "retracing"))
+        with one_thread():
+            retraces = retracing_pays(replicates, visits, scorer)
+        return Fitted(candidate.name, selector.scores, reason, visits, replicates, candidate.cost, retraces)
 
     def make_selector(visits: list[Visits]) -> ConditionalSelector:
         with one_thread():

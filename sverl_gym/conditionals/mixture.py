@@ -100,6 +100,12 @@ class Mixture(Stored, tag="Mixture"):
         ]
 
     @property
+    def curved_blocks(self) -> list[Nearest]:
+        """The states to fall back on, for each block of several columns that one Gaussian does not fit."""
+        groups = zip(self.stacks, self.nearest, strict=False)
+        return [one for stack, group in groups for one in group if stack.n_components > 1 and len(one.columns) > 1]
+
+    @property
     def widest(self) -> int:
         """The most real columns in a block."""
         return max(stack.real.shape[1] for stack in self.stacks)

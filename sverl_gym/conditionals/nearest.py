@@ -43,14 +43,18 @@ class Nearest(Stored, tag="Nearest"):
         spread = np.mean([one.spread for one in replicates], axis=0)
         return cls(first.columns, first.n_real, states, spread, len(replicates))
 
-    def complete(self, values: np.ndarray, seen: np.ndarray, replicates: np.ndarray) -> np.ndarray:
-        """For each of `values` `(m, d)`, the state of its replicate that is nearest on the `seen` entries."""
+    def closest(self, values: np.ndarray, weights: np.ndarray, replicates: np.ndarray) -> np.ndarray:
+        """For each of `values` `(m, d)`, the nearest state of its replicate, with each entry's square weighted."""
         centre, terms = self._terms
-        queries = np.concatenate([seen * (values - centre) / self.spread, seen], axis=1, dtype=np.float32)
+        queries = np.concatenate([weights * (values - centre) / self.spread, weights], axis=1, dtype=np.float32)
         places, each = np.empty(len(values), np.intp), terms.shape[2]
         for run in equal_runs(replicates, max(_CHUNK_NUMBERS // each, 1)):
             (queries[run] @ terms[replicates[run.start]]).argmax(axis=1, out=places[run])
-        states = self.states.take(places + each * replicates, axis=0)
+        return self.states.take(places + each * replicates, axis=0)
+
+    def complete(self, values: np.ndarray, seen: np.ndarray, replicates: np.ndarray) -> np.ndarray:
+        """The states that are nearest on the `seen` entries, moved so that linear identities hold."""
+        states = self.closest(values, seen, replicates)
         if not self.has_identities:
             return states
         gaps = np.where(seen, (values - states.astype(float)) / self.spread, 0)
@@ -59,6 +63,11 @@ class Nearest(Stored, tag="Nearest"):
     @property
     def has_identities(self) -> bool:
         return len(self._identities[0]) > 0
+
+    @property
+    def can_be_copied(self) -> bool:
+        """Copying would break a linear identity, and among the many states that share a category it would find few."""
+        return self.n_real == len(self.columns) and not self.has_identities
 
     def _corrections(self, gaps: np.ndarray, seen: np.ndarray) -> np.ndarray:
         """The shortest moves of the hidden entries that keep linear identities true when the seen ones move by `gaps`.

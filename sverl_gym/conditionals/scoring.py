@@ -1,6 +1,6 @@
 """Scoring conditionals without knowing the truth, by the masked policy that they give at held-out states."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from sverl_gym.conditionals.empirical import Empirical
 from sverl_gym.conditionals.interface import Conditional, Source, random_masks
 
 _MOST_SCORINGS = 8
-_DRAWS = 4
+DRAWS = 4
 _ROWS_PER_MASK = 8
 _CHUNK_NUMBERS = 2**22
 
@@ -20,7 +20,7 @@ class HeldOutScorer:
     """
 
     def __init__(self, source: Source, held_out: np.ndarray, n_states: int, seed: int) -> None:
-        count = int(np.clip(n_states // 2 // (1 + _MOST_SCORINGS * _DRAWS), _ROWS_PER_MASK, 4096))
+        count = int(np.clip(n_states // 2 // (1 + _MOST_SCORINGS * DRAWS), _ROWS_PER_MASK, 4096))
         self.rows, self.observed = random_queries(held_out, source.owner, count, seed)
         self._outputs, self._seed = source.outputs, seed
         self._truth = np.asarray(source.outputs(self.rows), float)
@@ -31,27 +31,33 @@ class HeldOutScorer:
 
         Its mean is the conditional's own squared error plus a constant, so it ranks conditionals but certifies none.
         """
-        means, noise = self._masked_policy(conditional)
-        return (np.square(means - self._truth).sum(axis=1) - noise) / self._variance
+        return self._errors(self._draw(conditional, DRAWS))
+
+    def errors_between(self, replicates: Sequence[Conditional]) -> np.ndarray:
+        """`errors` for the average of many replicates, from one draw of each of these."""
+        return self._errors(np.hstack([self._draw(one, 1, place) for place, one in enumerate(replicates)]))
 
     def errors_of_means(self, expect: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
         """`errors` for a model that gives the masked policy itself, from rows and their masks."""
         return np.square(expect(self.rows, self.observed) - self._truth).sum(axis=1) / self._variance
 
-    def _masked_policy(self, conditional: Conditional) -> tuple[np.ndarray, np.ndarray]:
-        """The mean output `(m, k)` over a few draws, and the variance `(m,)` that so few draws leave in it."""
+    def _errors(self, outputs: np.ndarray) -> np.ndarray:
+        """From the outputs `(m, draws, k)`, less the variance that so few draws leave in their mean."""
+        noise = outputs.var(axis=1, ddof=1).sum(axis=1) / outputs.shape[1]
+        return (np.square(outputs.mean(axis=1) - self._truth).sum(axis=1) - noise) / self._variance
+
+    def _draw(self, conditional: Conditional, draws: int, stream: int = 0) -> np.ndarray:
         rows, observed = self.rows, self.observed
         if isinstance(conditional, Empirical):
             # Its last resort returns the true state, which would score perfectly. Have it guess blindly instead.
             observed = observed & ~conditional.unmatched(rows, observed)[:, None]
-        rng = np.random.default_rng(self._seed)
-        step = max(_CHUNK_NUMBERS // (_DRAWS * rows.shape[1]), 1)
+        rng = np.random.default_rng(self._seed + stream)
+        step = max(_CHUNK_NUMBERS // (draws * rows.shape[1]), 1)
         parts = (
-            conditional.sample(rows[at : at + step].repeat(_DRAWS, 0), observed[at : at + step].repeat(_DRAWS, 0), rng)
+            conditional.sample(rows[at : at + step].repeat(draws, 0), observed[at : at + step].repeat(draws, 0), rng)
             for at in range(0, len(rows), step)
         )
-        outputs = np.vstack([self._outputs(part) for part in parts], dtype=float).reshape(len(rows), _DRAWS, -1)
-        return outputs.mean(axis=1), outputs.var(axis=1, ddof=1).sum(axis=1) / _DRAWS
+        return np.vstack([self._outputs(part) for part in parts], dtype=float).reshape(len(rows), draws, -1)
 
 
 def random_queries(states: np.ndarray, owner: np.ndarray, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:

@@ -8,7 +8,6 @@ lazy from scipy.spatial import KDTree
 
 from sverl_gym.conditionals.interface import Conditional, Visits
 from sverl_gym.conditionals.mixture import Mixture
-from sverl_gym.conditionals.nearest import Nearest
 from sverl_gym.features.layout import row_bytes
 
 _WIDEST_BLOCK, _FEWEST_STATES = 4, 4000
@@ -37,9 +36,9 @@ class Sharpened:
         """None unless the model is a mixture in which all blocks of several components suit."""
         if not isinstance(model, Mixture) or len(visits) < _FEWEST_STATES:
             return None
-        groups = zip(model.stacks, model.nearest, strict=False)
-        blocks = [one for stack, group in groups for one in group if stack.n_components > 1 and len(one.columns) > 1]
-        return cls(model, visits.rows, [one.columns for one in blocks]) if blocks and all(map(_suits, blocks)) else None
+        blocks = model.curved_blocks
+        suit = all(one.can_be_copied and len(one.columns) <= _WIDEST_BLOCK for one in blocks)
+        return cls(model, visits.rows, [one.columns for one in blocks]) if blocks and suit else None
 
     def sample(self, rows: np.ndarray, observed: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         drawn = self.mixture.sample(rows, observed, rng)
@@ -62,8 +61,3 @@ class Sharpened:
         count = int(_REACH * len(self.states) ** (1 / (len(columns) + 1))) + 1
         _, firsts, which = np.unique(row_bytes(readings), return_index=True, return_inverse=True)
         return tree.query(readings[firsts] / spread, range(1, count + 1))[1][which, (uniforms * count).astype(np.intp)]
-
-
-def _suits(block: Nearest) -> bool:
-    """Copying would break a linear identity, and among the many states that share a category it would find few."""
-    return block.n_real == len(block.columns) <= _WIDEST_BLOCK and not block.has_identities

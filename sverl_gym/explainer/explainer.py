@@ -228,7 +228,7 @@ class Explainer:
         def solved() -> Sequence[Conditional]:
             return [self._exact.conditional]
 
-        return self._exact.or_else(solved, lambda: self._sampled.fits.fit().replicates)
+        return self._exact.or_else(solved, lambda: self._sampled.fits.fit().for_episodes)
 
     def _returns[T: (Evaluation, Selection)](
         self, solved: Callable[[selection.Returns], T], played: Callable[[int | None], T], budget: int | None

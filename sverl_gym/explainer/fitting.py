@@ -135,7 +135,15 @@ class FitCache:
 
     @cached_property
     def samplers(self) -> Models:
-        return Models(Broadcast(Ensemble(self.conditional.replicates)), self.conditional.cost)
+        return self._as_models(self.conditional.replicates)
+
+    @cached_property
+    def episode_samplers(self) -> Models:
+        return self._as_models(self.conditional.for_episodes) if self.conditional.retraces else self.samplers
+
+    @cached_property
+    def _state_samplers(self) -> Models:
+        return self._as_models(found) if (found := self.conditional.sharpened) else self.samplers
 
     def alternative_to(self, models: Models) -> Models | None:
         """The second conditional, by which the error of the first is measured. Counting and the like have none."""
@@ -143,20 +151,18 @@ class FitCache:
 
     @cached_property
     def _coarser(self) -> Models | None:
-        return self._as_models(self.conditional.alternatives)
+        return self._as_models(found) if (found := self.conditional.alternatives) else None
 
-    @cached_property
-    def _sharpened(self) -> Models | None:
-        return self._as_models(self.conditional.sharpened)
-
-    def _as_models(self, replicates: list[Conditional]) -> Models | None:
-        return Models(Broadcast(Ensemble(replicates)), self.conditional.cost) if replicates else None
+    def _as_models(self, replicates: list[Conditional]) -> Models:
+        return Models(Broadcast(Ensemble(replicates)), self.conditional.cost)
 
     def models(self, kind: str, at_states: bool = False) -> Models:
-        """What stands in for the hidden features in a question of this kind."""
+        """What stands in for the hidden features in a question of this kind, at given states or all over."""
         problem, actions = self.problem, self.problem.policy.actions
         if problem.options.conditional != "surrogate":
-            return (self._sharpened if at_states and kind != "performance" else None) or self.samplers
+            if kind == "performance":
+                return self.samplers if at_states else self.episode_samplers
+            return self._state_samplers if at_states else self.samplers
         if problem.policy.memory_size or (kind in ("performance", "q") and not actions.discrete):
             raise InputError(
                 f"conditional='surrogate' gives only expected outputs, and kind={kind!r} with this agent needs drawn "

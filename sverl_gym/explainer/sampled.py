@@ -165,7 +165,8 @@ class SampledMode:
     def _by_coalition(self, starts: Broadcast, view: View | None, question: Question, share: float) -> Answer:
         problem, options, fits = self.problem, self.problem.options, self.fits
         settings = problem.rollout_settings(options.gamma, question.horizon or options.horizon)
-        game = PerformanceGame(settings, fits.models("performance"), starts, question.scope)
+        models = fits.models("performance", at_states=question.scope != "global")
+        game = PerformanceGame(settings, models, starts, question.scope)
         default = share * default_steps(settings, GLOBAL if question.scope == "global" else LOCAL)
         spending = Spending.on(problem, question, view, default)
         players = fits.varying(None if view is None else view.rows, rollouts=True)

@@ -97,7 +97,7 @@ class Played:
     def __init__(self, mode: SampledMode, episodes: int | None = None, budget: int | None = None) -> None:
         self.names, self._mode, self._episodes = mode.problem.features.names, mode, episodes
         self._settings = mode.problem.rollout_settings(1.0, None)
-        self._game = PerformanceGame(self._settings, mode.fits.samplers, mode.resets, "global")
+        self._game = PerformanceGame(self._settings, mode.fits.episode_samplers, mode.resets, "global")
         self._budget, self._hurried = budget or default_steps(self._settings, SELECTING), budget is not None
         self._confirmations = self._ranked = 0
 

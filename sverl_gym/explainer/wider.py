@@ -113,7 +113,7 @@ class _Search:
         """In standard errors."""
         game = PerformanceGame(
             replace(self._settings, horizon=self.horizon(steps)),
-            self._mode.fits.models("performance"),
+            self._mode.fits.models("performance", at_states=True),
             self._starts,
             steps,
         )
