@@ -41,6 +41,7 @@ def run(settings: Settings) -> None:
         "Agent",
         "stderr then",
         "Its values' distance from today's, net of noise",
+        "Both together",
         "stderr now",
         "Both errors now",
     ]
@@ -57,5 +58,6 @@ def _measure(checkout: Path, agents: Path, job: list[str]) -> dict[str, Any]:
 def _errors(then: dict[str, Any], now: dict[str, Any]) -> list[float]:
     norm = np.linalg.norm
     apart = norm(np.subtract(then["values"], now["values"])) ** 2 - norm(then["stderr"]) ** 2 - norm(now["stderr"]) ** 2
-    sizes = (norm(then["stderr"]), np.sqrt(max(apart, 0)), norm(now["stderr"]), norm(now["error"]))
+    earlier = norm(then["stderr"]), np.sqrt(max(apart, 0))
+    sizes = (*earlier, np.hypot(*earlier), norm(now["stderr"]), norm(now["error"]))
     return [float(100 * size / norm(now["values"])) for size in sizes]

@@ -1,5 +1,6 @@
 """Running a function on the caller's own objects in a forked process, which leaves them untouched without copying."""
 
+import gc
 import mmap
 import os
 import pickle
@@ -61,6 +62,7 @@ def in_fork[T](function: Callable[[Callable[[], None]], T], while_waiting: Calla
 
 def _serve(function: Callable[[], Any], writer: Any) -> NoReturn:
     try:
+        gc.freeze()  # a collection would write to every page that is shared with the parent, and so copy it
         _silence_files()
         reply: tuple
         try:

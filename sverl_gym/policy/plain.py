@@ -71,7 +71,7 @@ def is_table(agent: Any) -> bool:
 
 def chunk_size(layout: Layout) -> int:
     """How many rows to give a network at once, so that memory stays bounded for images too."""
-    return int(np.clip(_NUMBERS_PER_CHUNK // layout.n_columns, 1, _MOST_ROWS_PER_CHUNK))
+    return min(max(_NUMBERS_PER_CHUNK // layout.n_columns, 1), _MOST_ROWS_PER_CHUNK)
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Shapley values from a table of every coalition's value. Row index = bit mask; bit i = feature i observed."""
 
-from functools import lru_cache
+from functools import cache
 from math import comb
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from sverl_gym.errors import InputError, TooLargeError
 
 MOST_ENUMERATED_PLAYERS = 24
+_MOST_KEPT = 16
 
 
 def all_coalitions(n: int) -> np.ndarray:
@@ -26,7 +27,7 @@ def exact_values(table: np.ndarray) -> np.ndarray:
     n = len(table).bit_length() - 1
     if table.ndim != 2 or len(table) != 2**n:
         raise InputError(f"A table of coalitions must have shape (2**n, n_outputs); got {table.shape}.")
-    weights = _coalition_weights(n - 1)
+    weights = (_kept_weights if n <= _MOST_KEPT else _coalition_weights)(n - 1)
     return np.array([weights @ _gains(table, player) for player in range(n)]).reshape(n, table.shape[1])
 
 
@@ -36,13 +37,15 @@ def _gains(table: np.ndarray, player: int) -> np.ndarray:
     return np.subtract(halves[:, 1], halves[:, 0], dtype=float).reshape(-1, table.shape[1])
 
 
-@lru_cache(maxsize=2)
 def _coalition_weights(n: int) -> np.ndarray:
     """The chance of each coalition of `n` players when a size is drawn uniformly, then a coalition of that size."""
     sizes = np.zeros(1, np.uint8)
     for _ in range(n):
         sizes = np.concatenate([sizes, sizes + 1])
     return np.array([1 / ((n + 1) * comb(n, size)) for size in range(n + 1)] or [0.0])[sizes]
+
+
+_kept_weights = cache(_coalition_weights)
 
 
 def exact_interactions(table: np.ndarray) -> np.ndarray:

@@ -75,17 +75,14 @@ class OwnGenerators(gym.Wrapper):
         )
 
     def _privately(self, call: Any, *args: Any, **kwargs: Any) -> Any:
-        shared = get_bit_generator()
+        shared, python = get_bit_generator(), self.python and random.getstate()
         set_bit_generator(self.numpy.bit_generator)
-        self._exchange_python()
+        if self.python:
+            random.setstate(self.python.getstate())
         try:
             return call(*args, **kwargs)
         finally:
             set_bit_generator(shared)
-            self._exchange_python()
-
-    def _exchange_python(self) -> None:
-        if self.python:
-            shared = random.getstate()
-            random.setstate(self.python.getstate())
-            self.python.setstate(shared)
+            if self.python and python:
+                self.python.setstate(random.getstate())
+                random.setstate(python)

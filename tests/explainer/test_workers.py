@@ -20,6 +20,7 @@ import sverl_agents
 import sverl_gym as sv
 from sverl_gym import run, workers
 from sverl_gym.workers import Broadcast, Workers
+from tests.explainer.tasks import Tally, die_once, fail
 from tests.toys import Signals, SignReader
 
 ROOT = Path(__file__).parents[2]
@@ -87,34 +88,11 @@ def test_a_worker_does_not_confuse_two_explainers_with_the_same_seed():
     assert (earned(1), earned(-1)) == (pytest.approx(3, abs=0.5), 0)
 
 
-def fail(task):
-    raise ZeroDivisionError(f"in process {os.getpid()}")
-
-
 def test_an_exception_in_a_worker_arrives_with_its_cause():
     with pytest.raises(ZeroDivisionError) as caught:
         Workers(2).map(fail, [], [0, 1], seconds=9)
     assert str(os.getpid()) not in str(caught.value)
     assert "in fail" in str(caught.value.__cause__)
-
-
-class Tally:
-    """Leaves a file behind each time that a process unpacks it."""
-
-    def __init__(self, folder):
-        self.folder = folder
-
-    def __setstate__(self, state):
-        vars(self).update(state)
-        (self.folder / f"{os.getpid()}-{time.time_ns()}").touch()
-
-
-def die_once(tally, task):
-    marker = tally.folder.with_name("died")
-    if task == 5 and not marker.exists():
-        marker.touch()
-        os.kill(os.getpid(), signal.SIGKILL)
-    return task**2
 
 
 def test_a_dask_cluster_gives_the_same_numbers_and_outlives_a_killed_worker(alone, tmp_path, monkeypatch):
