@@ -8,12 +8,12 @@ import numpy as np
 from sverl_gym.conditionals.interface import Conditional, Visits
 from sverl_gym.conditionals.mixture import Mixture
 from sverl_gym.conditionals.nearest import Nearest
-from sverl_gym.conditionals.scoring import DRAWS, HeldOutScorer, clearly_lower
+from sverl_gym.conditionals.scoring import HeldOutScorer, clearly_lower
 
 _WIDTHS = range(5, 9)
 """The Gaussians resolve a narrower block, and in a wider one no visited state lies close."""
 _STATES = range(4000, 50_000)
-_FEWEST_SEEN = 2
+_FEWEST_SEEN, _FEWEST_REPLICATES = 2, 8
 _TIE_BREAKER = np.float32(1e-4)
 
 
@@ -65,8 +65,10 @@ def retracing(replicates: Sequence[Conditional], visits: Sequence[Visits]) -> li
 def retracing_pays(
     replicates: Sequence[Conditional], visits: Sequence[Visits], scorer: Callable[[np.ndarray], HeldOutScorer]
 ) -> bool:
-    """Whether the first few replicates have a clearly lower error in that form, at the states of the others."""
-    if len(visits) < 2 * DRAWS or visits[0].rows is visits[-1].rows or not (found := retracing(replicates, visits)):
+    """Whether half of the replicates have a clearly lower error in that form, at the states of the others."""
+    separate = len(visits) >= _FEWEST_REPLICATES and visits[0].rows is not visits[-1].rows
+    if not separate or not (found := retracing(replicates, visits)):
         return False
-    judge = scorer(np.vstack([part.rows for part in visits[DRAWS:]]))
-    return clearly_lower(judge.errors_between(found[:DRAWS]), judge.errors_between(replicates[:DRAWS]))
+    half = len(visits) // 2
+    judge = scorer(np.vstack([part.rows for part in visits[half:]]))
+    return clearly_lower(judge.errors_between(found[:half]), judge.errors_between(replicates[:half]))

@@ -8,7 +8,7 @@ from sverl_gym.conditionals.empirical import Empirical
 from sverl_gym.conditionals.interface import Conditional, Source, random_masks
 
 _MOST_SCORINGS = 8
-DRAWS = 4
+_DRAWS = 4
 _ROWS_PER_MASK = 8
 _CHUNK_NUMBERS = 2**22
 
@@ -20,7 +20,7 @@ class HeldOutScorer:
     """
 
     def __init__(self, source: Source, held_out: np.ndarray, n_states: int, seed: int) -> None:
-        count = int(np.clip(n_states // 2 // (1 + _MOST_SCORINGS * DRAWS), _ROWS_PER_MASK, 4096))
+        count = int(np.clip(n_states // 2 // (1 + _MOST_SCORINGS * _DRAWS), _ROWS_PER_MASK, 4096))
         self.rows, self.observed = random_queries(held_out, source.owner, count, seed)
         self._outputs, self._seed = source.outputs, seed
         self._truth = np.asarray(source.outputs(self.rows), float)
@@ -31,7 +31,7 @@ class HeldOutScorer:
 
         Its mean is the conditional's own squared error plus a constant, so it ranks conditionals but certifies none.
         """
-        return self._errors(self._draw(conditional, DRAWS))
+        return self._errors(self._draw(conditional, _DRAWS))
 
     def errors_between(self, replicates: Sequence[Conditional]) -> np.ndarray:
         """`errors` for the average of many replicates, from one draw of each of these."""
