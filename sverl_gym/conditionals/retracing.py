@@ -14,6 +14,7 @@ _WIDTHS = range(5, 9)
 """The Gaussians resolve a narrower block, and in a wider one no visited state lies close."""
 _STATES = range(4000, 50_000)
 _FEWEST_SEEN, _FEWEST_REPLICATES = 2, 8
+_GAIN_THAT_PAYS = 0.99
 _TIE_BREAKER = np.float32(1e-4)
 
 
@@ -71,4 +72,4 @@ def retracing_pays(
         return False
     half = len(visits) // 2
     judge = scorer(np.vstack([part.rows for part in visits[half:]]))
-    return clearly_lower(judge.errors_between(found[:half]), judge.errors_between(replicates[:half]))
+    return clearly_lower(judge.errors_between(found[:half]), _GAIN_THAT_PAYS * judge.errors_between(replicates[:half]))
