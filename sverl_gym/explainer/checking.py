@@ -92,7 +92,7 @@ def _notes(problem: Problem) -> tuple[str, ...]:
     if profile.restore != "set from the observation" and not problem.layout.columns.discrete.all():
         notes.append("An observation does not determine the state here. To explain past states, use sv.Recorder(env).")
     if profile.clock:
-        notes.append(f"{profile.clock}, so a return counts only the steps that are left in the episode.")
+        notes.append(profile.clock_note)
     elif not profile.time_limit:
         notes.append("If a masked agent can loop for ever, pass horizon or gamma.")
     return (*notes, *filter(None, [profile.cycle]))

@@ -80,7 +80,7 @@ class SampledMode:
             return []
         profile = self.problem.world.profile
         if profile.clock and question.start != "initial":
-            locator.note(f"{profile.clock}, so a return counts only the steps that are left in the episode.")
+            locator.note(profile.clock_note)
         if profile.cycle and states is None:
             locator.note(profile.cycle)
         return [self.starts_at(state, locator) for state in states or ()]

@@ -110,7 +110,8 @@ def explain(
                 lambda: trying.played(locator, states, actions, key_steps),
             )
             found |= verdicts.tables(trials, rewards, key_steps)
-            found["mistakes"] = verdicts.mistakes(trials, problem.policy.actions.start, policy_at)
+            timed = _ends_with_the_episode(problem, solved=False)
+            found["mistakes"] = verdicts.mistakes(trials, problem.policy.actions.start, policy_at, timed)
             if not _ends_with_the_episode(problem, solved=not spent):
                 del found["expected_returns"], found["expected_stderr"]
             elif tape.ended:

@@ -55,6 +55,11 @@ class Trial:
         return (self.returns[:, self.better] - self.returns[:, 0])[-self.fresh :]
 
     @property
+    def loss(self) -> float:
+        """The mean regret, over the steps that the episode really had left."""
+        return float((self.rest[:, self.better] - self.rest[:, 0])[-self.fresh :].mean())
+
+    @property
     def may_be_a_mistake(self) -> bool:
         """The regret is too large to dismiss, and too noisy to be sure of."""
         regret, error = mean_and_error(self.regrets)

@@ -1,6 +1,7 @@
 """What the actions tried along an episode show: key steps, mistakes, and what the outcome came from."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,8 +41,14 @@ def tables(trials: list[Trial], rewards: np.ndarray, key_steps: int) -> dict[str
     }
 
 
-def mistakes(trials: list[Trial], start: Any, policy_at: Callable[[int], Explanation | None]) -> tuple[Mistake, ...]:
-    """The steps at which another action was surely better, worst first. `start` is the first discrete action."""
+def mistakes(
+    trials: list[Trial], start: Any, policy_at: Callable[[int], Explanation | None], timed: bool
+) -> tuple[Mistake, ...]:
+    """The steps at which another action was surely better, worst first.
+
+    `start` is the first discrete action. `timed` says that only a TimeLimit sets the trials' returns apart from what
+    the episode had left.
+    """
     settled = [trial for trial in trials if _is_settled(trial)]
     scale = max(trial.stakes.mean() for trial in settled)
     smallest = max(_SMALLEST_REGRET * scale, 1e-9 * max(np.abs(trial.returns).max() for trial in settled))
@@ -53,7 +60,8 @@ def mistakes(trials: list[Trial], start: Any, policy_at: Callable[[int], Explana
             found.append((trial, float(regret), float(error)))
     # Of equal regrets the later step comes first: the earlier ones only offered a way to avoid it.
     found.sort(key=lambda entry: (-round(entry[1] / smallest, 4), -entry[0].step))
-    return tuple(_mistake(*entry, start, policy_at(entry[0].step)) for entry in found[:MOST_MISTAKES])
+    worst = [(_mistake(*entry, start, policy_at(entry[0].step)), entry[0]) for entry in found[:MOST_MISTAKES]]
+    return tuple(replace(mistake, regret_in_episode=trial.loss if timed else None) for mistake, trial in worst)
 
 
 def _mistake(trial: Trial, regret: float, error: float, start: Any, policy: Explanation | None) -> Mistake:
@@ -82,7 +90,7 @@ def outcome(trials: list[Trial], rewards: np.ndarray, episodes: np.ndarray, rand
         choices, choices_error, luck_error = left, expected_error, 0
     parts = (typical, expected - typical, choices, left - choices)
     errors = (typical_error, np.hypot(typical_error, expected_error), choices_error, luck_error)
-    return Outcome(*map(float, parts), *map(float, errors))
+    return replace(Outcome(*np.array([*parts, *errors]).tolist()), as_usual=not any(trial.own for trial in trials))
 
 
 def _choices(trials: list[Trial]) -> tuple[float, float]:

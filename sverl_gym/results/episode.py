@@ -118,7 +118,8 @@ class EpisodeExplanation(Result, tag="EpisodeExplanation"):
     def summary(self) -> Summary:
         origin = "" if self.seed is None else f" from seed {self.seed}"
         opening = f"The episode{origin} lasted {count(len(self), 'step')} and earned {amount(self.rewards.sum())}."
-        blocks: list[str | Table] = [f"{opening} {self.outcome.words()}" if self.outcome else opening]
+        opening += f" {self.outcome.words(bool(self.env_difference))}" if self.outcome else ""
+        blocks: list[str | Table] = [opening]
         if self.env_difference:
             priced = " Other actions were tried in the recorded env, so what this costs counts as part of the start."
             blocks.append(
@@ -171,6 +172,7 @@ class EpisodeExplanation(Result, tag="EpisodeExplanation"):
             for i in order
         ]
         return [
-            f"These readings were {rule}. A faulty sensor shows here, and so does a rare situation.",
+            f"These readings were {rule}. A faulty sensor shows here, with the sound ones that it contradicts, and "
+            "so does a rare situation.",
             Table(("feature", "of steps", "first at step", "largest"), rows),
         ]

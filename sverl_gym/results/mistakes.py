@@ -9,6 +9,7 @@ from sverl_gym.results.frozen import Frozen
 from sverl_gym.results.summary import NumberFormat, Table, listing
 
 _LISTED = 5
+_WORTH_A_COLUMN = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +26,8 @@ class Mistake(Frozen):
     pushes: np.ndarray | None = None
     """`(n_features,)`: each feature's share of the agent's preference for its action over the better one."""
     pushes_error: np.ndarray | None = None
+    regret_in_episode: float | None = None
+    """`regret` restarts a TimeLimit. This counts only the steps that the episode had left, where that is known."""
 
     def pushed_by(self, names: Sequence[str], most: int = 3) -> list[str]:
         """The features that clearly pushed the agent to its action, the strongest first."""
@@ -49,18 +52,19 @@ class Outcome(Frozen):
     start_stderr: float = 0.0
     choices_stderr: float = 0.0
     luck_stderr: float = 0.0
+    as_usual: bool = False
+    """Whether every action tried was the one that the agent always takes there."""
 
-    def words(self) -> str:
+    def words(self, other_env: bool) -> str:
         write = NumberFormat(self.typical, self.start, self.choices, self.luck, digits=3)
         start, choices, luck = (
             write(getattr(self, name), getattr(self, f"{name}_stderr"), "+") for name in ("start", "choices", "luck")
         )
         chosen = f"the choices made {choices}, and luck {luck}."
-        if not self.choices:
+        if self.as_usual:
             chosen = f"and luck {luck}. The agent acted as it always does, so its habits count in the first two."
-        return (
-            f"The agent usually earns {write(self.typical, self.typical_stderr)}. This start is worth {start}, {chosen}"
-        )
+        usual, where = write(self.typical, self.typical_stderr), ", in the recorded env," * other_env
+        return f"The agent usually earns {usual}. This start{where} is worth {start}, {chosen}"
 
 
 def describe(mistakes: Sequence[Mistake], names: Sequence[str], name_action: Callable[..., str]) -> list[str | Table]:
@@ -77,7 +81,11 @@ def describe(mistakes: Sequence[Mistake], names: Sequence[str], name_action: Cal
         )
         for one in mistakes[:_LISTED]
     ]
-    return [
-        "At these steps, another action would have earned more. Each regret is for mending that step alone.",
-        Table(("step", "action", "better", "regret", "pushed to it by"), rows),
-    ]
+    words = "At these steps, another action would have earned more. Each regret is for mending that step alone."
+    header = ("step", "action", "better", "regret", "pushed to it by")
+    shown = [(one.regret, one.regret_in_episode) for one in mistakes[:_LISTED] if one.regret_in_episode is not None]
+    if all(abs(left - regret) <= _WORTH_A_COLUMN * regret for regret, left in shown):
+        return [words, Table(header, rows)]
+    words += " It counts a whole time limit from there. The next column counts only the steps that were left."
+    longer = [(*row[:-1], write(left), row[-1]) for row, (_, left) in zip(rows, shown, strict=True)]
+    return [words, Table((*header[:-1], "in this episode", header[-1]), longer)]

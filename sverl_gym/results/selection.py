@@ -83,7 +83,7 @@ class Selection(Result, tag="Selection"):
             )
             for i in sorted(nearest[:MOST_POINTS])
         ]
-        how = "`filler(observation)` or `filler.wrap(env)`" if self.filler else "`masked_env(hidden)`"
+        how = "`filler(observation)` or `filler.wrap(env)`" if self.filler else "`sv.MaskFeatures`"
         caveat = f"The agent is not retrained. To fill in the dropped features, deploy it behind {how}."
         caveat += " It goes after the normaliser." if self.filler and self.filler.reader.normalized else ""
         table = [Table(("features", "kept", "return"), rows)] if rows else []
@@ -112,8 +112,8 @@ class Selection(Result, tag="Selection"):
             back = [name for name in self.hidden if name not in one.hidden]
             change = f"Dropping {listing(more, 6)}" + (f" in place of {listing(back, 6)}" if back else " as well")
             gap = write(abs(one.margin), one.stderr)
-            why = f"falls short of the target by {gap}" if one.margin < 0 else f"clears the target by only {gap}"
-            risks.append(f"{change} was turned down: it earns {write(one.mean)}, which {why}.")
+            why = f"misses the target by {gap}" if one.margin < 0 else f"clears the target by only {gap}"
+            risks.append(f"{change} was turned down: it earns {write(one.mean)}, and in its trial {why}.")
         return [" ".join(risks)] if risks else []
 
     def to_frame(self) -> pandas.DataFrame:

@@ -50,6 +50,12 @@ class Profile:
     random_agent: bool = False
     jitter: bool = False
 
+    @property
+    def clock_note(self) -> str:
+        """A counter may be mere bookkeeping, and then only the restarted TimeLimit ends a return."""
+        link = ". Wherever that ends an episode," if self.restarts else ", so"
+        return f"{self.clock}{link} a return counts only the steps that are left in the episode."
+
     def leaves_to_chance(self, one_start: bool) -> bool:
         """Whether a rollout can hold an outcome too rare to have been seen."""
         return self.random_steps or self.random_agent or (self.random_resets and not one_start)

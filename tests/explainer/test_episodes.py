@@ -152,3 +152,19 @@ def test_choices_at_steps_that_were_not_tried_are_not_luck(monkeypatch):
     recorder = recorded(Signals(steps=40), lambda seen: 1 - sign(seen), 0, {})
     episode = sv.Explainer(SignReader(), Signals(steps=40), **QUICK).explain_episode(recorder, budget=500)
     assert len(episode.stakes) < 20 and (episode.outcome.choices, episode.outcome.luck) == pytest.approx((-40, 0))
+
+
+def test_a_regret_past_the_time_limit_is_shown_beside_what_the_episode_had_left():
+    def balance(seen):
+        return int(seen @ [0.01, 0.1, 1, 0.5] > 0)
+
+    env = sv.Recorder(gym.make("CartPole-v1", max_episode_steps=60))
+    seen, earned = env.reset(seed=0)[0], 0
+    for step in range(60):
+        seen, reward, *_ = env.step(0 if step >= 53 else balance(seen))
+        earned += reward
+    episode = sv.Explainer(balance, env, n_states=2000, seed=0, n_jobs=1).explain_episode(budget=500)
+    assert earned == 60 and episode.mistakes[0].regret > 7
+    assert [mistake.regret_in_episode for mistake in episode.mistakes] == [0] * len(episode.mistakes)
+    text = " ".join(str(episode).split())
+    assert "in this episode pushed" in text and "acted as it always does" not in text
