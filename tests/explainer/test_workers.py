@@ -159,3 +159,15 @@ def test_a_bar_shows_on_long_work_only(capsys, monkeypatch):
     monkeypatch.setattr(run, "_SECONDS_BEFORE_A_BAR", 0)
     assert "Playing episodes" in explain()
     assert explain(progress=False) == ""
+
+
+def test_an_agent_that_draws_on_a_gpu_follows_the_seed_and_leaves_its_generator_alone(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "default_generators", (torch.Generator(),))  # in the place of a device's
+
+    def agent(seen):
+        return int(torch.rand(1, generator=torch.cuda.default_generators[0]) < 0.2 + 0.6 * (seen[0] > 0))
+
+    before = torch.cuda.default_generators[0].get_state()
+    options = {"kind": "policy", "n_states": 500, "budget": 2000, "seed": 0, "n_jobs": 1}
+    one, other = (sv.explain(agent, Signals(), [1, 0, 0], **options).values for _ in range(2))
+    assert np.array_equal(one, other) and torch.equal(before, torch.cuda.default_generators[0].get_state())
