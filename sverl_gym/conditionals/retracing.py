@@ -32,7 +32,7 @@ class Retracing:
     def of(cls, model: Conditional, visits: Visits) -> Retracing | None:
         if not isinstance(model, Mixture) or len(visits) not in _STATES:
             return None
-        blocks = [one for one in model.curved_blocks if one.can_be_copied and len(one.columns) in _WIDTHS]
+        blocks = [one for one in model.curved_blocks if len(one.columns) in _WIDTHS and one.can_be_copied]
         return cls(model, [replace(one, states=visits.rows[:, one.columns]) for one in blocks]) if blocks else None
 
     @classmethod

@@ -37,7 +37,7 @@ class Sharpened:
         if not isinstance(model, Mixture) or len(visits) < _FEWEST_STATES:
             return None
         blocks = model.curved_blocks
-        suit = all(one.can_be_copied and len(one.columns) <= _WIDEST_BLOCK for one in blocks)
+        suit = all(len(one.columns) <= _WIDEST_BLOCK and one.can_be_copied for one in blocks)
         return cls(model, visits.rows, [one.columns for one in blocks]) if blocks and suit else None
 
     def sample(self, rows: np.ndarray, observed: np.ndarray, rng: np.random.Generator) -> np.ndarray:
